@@ -1,0 +1,61 @@
+"""Keeps every process of the suite on loopback, and shares one Ray cluster between tests."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+# Ray asks the clouds' metadata addresses who hosts it unless HOME holds this file, and looks for a route out
+# unless told to use 127.0.0.1. Both are read when Ray is imported. The path is short because it holds sockets.
+_home = tempfile.mkdtemp(prefix="rs", dir="/tmp")
+atexit.register(lambda owner=os.getpid(): os.getpid() == owner and shutil.rmtree(_home, ignore_errors=True))  # noqa: B008
+Path(_home, "ray_bootstrap_config.yaml").write_text("{}")
+for _variable in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "RAY_ADDRESS"):
+    os.environ.pop(_variable, None)
+os.environ.update(
+    HOME=_home,
+    RAY_TMPDIR=_home,
+    RAY_USAGE_STATS_ENABLED="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.2",
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=str(ROOT),  # Workers unpickle functions of the test modules.
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster():
+    """A local Ray, started on first use and kept until a test needs a cluster of its own."""
+    import ray
+
+    if not ray.is_initialized():
+        ray.init(address="local", num_cpus=8, num_gpus=2, include_dashboard=False, object_store_memory=10**9)
+
+
+@pytest.fixture
+def no_cluster():
+    """For tests that start their own Ray."""
+    import ray
+
+    ray.shutdown()
+    yield
+    ray.shutdown()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cluster", "no_cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.ray)
+    # Tests on the shared cluster run together, so that it starts once.
+    items.sort(key=lambda item: ("no_cluster" in item.fixturenames, "cluster" in item.fixturenames))
