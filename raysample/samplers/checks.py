@@ -1,0 +1,39 @@
+"""The ports' refusals of bad arguments and of other objects' states."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+
+def integer(name: str, value: Any, least: int, below: int | None = None) -> int:
+    """Returns `value` as an int in [least, below), or raises a ValueError that names it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, but is {value!r}.") from None
+    if number < least or (below is not None and number >= below):
+        allowed = f"at least {least}" if below is None else f"from {least} to {below - 1}"
+        raise ValueError(f"{name} must be {allowed}, but is {number}.")
+    return number
+
+
+def torch_seed(value: Any) -> int:
+    """Returns `value` as an int that `torch.Generator.manual_seed` takes."""
+    return integer("seed", value, -(2**63), 2**64)
+
+
+def length(name: str, dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except TypeError:
+        raise ValueError(f"{name} must have a len(), but is a {type(dataset).__name__} without one.") from None
+
+
+def same_settings(state: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Refuses a state saved under other settings, where its position would mean other rows."""
+    for name, value in settings.items():
+        if state.get(name) != value:
+            raise ValueError(
+                f"The state was saved with {name}={state.get(name)!r}, but here {name}={value!r}. Build the "
+                f"{settings['type']} as it was built then. To resume on another number of ranks, use raysample.Ported."
+            )

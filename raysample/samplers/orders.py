@@ -1,0 +1,49 @@
+"""`torch.randperm` orders, held in narrow arrays and read a piece at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Indices = NDArray[np.signedinteger[Any]]
+Order = Callable[[Indices], Indices]
+"""Maps positions to rows."""
+Randperm = Callable[[int, torch.Generator], Indices]
+
+PIECE = 8192
+
+
+def randperm(n: int, generator: torch.Generator) -> Indices:
+    """The values of `torch.randperm`, which do not depend on the dtype, in half the memory where they fit."""
+    dtype = torch.int32 if n < 2**31 else torch.int64
+    return torch.randperm(n, generator=generator, dtype=dtype, device="cpu").numpy()
+
+
+def positions(start: int, stop: int, step: int = 1, piece: int = PIECE) -> Iterator[Indices]:
+    """Yields `range(start, stop, step)` in arrays of `piece`."""
+    for first in range(start, stop, step * piece):
+        yield np.arange(first, min(first + step * piece, stop), step, dtype=np.int64)
+
+
+class Orders:
+    """The orders that one generator gives, one after another. Without a seed, each is 0..n-1."""
+
+    def __init__(self, seed: int | None, permute: Randperm = randperm) -> None:
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self._permute = permute
+
+    def draw(self, n: int) -> Order:
+        if self._generator is None:
+            return lambda at: at
+        rows = self._permute(n, self._generator)
+        return lambda at: rows[at].astype(np.int64)
+
+    def endless(self, n: int, start: int, step: int) -> Iterator[Indices]:
+        """Yields positions start, start + step, ... of order after order of `n` rows."""
+        if self._generator is None:
+            start %= n
+        while True:
+            yield from map(self.draw(n), positions(start, n, step))
+            start += len(range(start, n, step)) * step - n
