@@ -1,0 +1,51 @@
+"""Deterministic sampling for Ray Train: step N holds the same batch, whatever happens to the cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raysample.batching.tokens import Tokens
+from raysample.order.mix import Mix
+from raysample.order.orders import InOrder, Shuffle
+from raysample.plan.changes import Change
+from raysample.plan.plan import Plan
+from raysample.sources.recipe import Recipe
+
+if TYPE_CHECKING:
+    from raysample.loading.loader import Loader
+    from raysample.train.config import DataConfig
+    from raysample.train.handle import connect
+    from raysample.train.replay import replay
+
+__all__ = [
+    "Change",
+    "DataConfig",
+    "InOrder",
+    "Loader",
+    "Mix",
+    "Plan",
+    "Recipe",
+    "Shuffle",
+    "Tokens",
+    "connect",
+    "replay",
+]
+
+# These need torch, pyarrow or Ray, which take seconds to import.
+_ON_DEMAND = {
+    "DataConfig": "train.config",
+    "Loader": "loading.loader",
+    "connect": "train.handle",
+    "replay": "train.replay",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "samplers":
+        return import_module("raysample.samplers")
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'raysample' has no attribute {name!r}")
+    return getattr(import_module(f"raysample.{_ON_DEMAND[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "samplers"]

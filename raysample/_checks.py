@@ -1,0 +1,40 @@
+"""Checks of arguments, worded once for the whole package."""
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+LARGEST = 2**62
+"""The most rows in a source, and the last step: sums of two such numbers still fit an int64."""
+
+
+def whole(name: str, value: Any, least: int = 0, most: int = LARGEST) -> int:
+    """Return `value` as an int, or refuse it unless it is a whole number in [least, most]."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not least <= number <= most:
+        bounds = f"of at least {least}" if most == LARGEST and (number or 0) < most else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {bounds}, not {brief(value)}")
+    return number
+
+
+def place(rank: Any, world_size: Any) -> tuple[int, int]:
+    """Return a rank and its world size, checked against each other."""
+    size = whole("world_size", world_size, 1)
+    return whole(f"rank (with world_size {size})", rank, 0, size - 1), size
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A clause that offers the nearest known word, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(str(word).casefold(), by_folded, n=1)
+    return f" (did you mean {by_folded[nearest[0]]!r}?)" if nearest else ""
+
+
+def brief(value: object, limit: int = 200) -> str:
+    """A value's repr, cut to a length that suits an error message."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,24 @@
+"""Where this process stands in its job. Imports neither Ray nor torch: a process that runs under one has loaded it."""
+
+import os
+import sys
+from typing import Any
+
+
+def train_worker() -> Any:
+    """Ray Train's context, or None outside one of its workers."""
+    train = sys.modules.get("ray.train")
+    try:
+        return train and train.get_context()
+    except (RuntimeError, DeprecationWarning):  # Ray raises the second inside a Tune trial.
+        return None
+
+
+def job_place() -> tuple[int, int]:
+    """(rank, world size) from Ray Train, else `torch.distributed`, else torchrun's variables, else of one process."""
+    if worker := train_worker():
+        return worker.get_world_rank(), worker.get_world_size()
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -1,0 +1,1 @@
+"""From positions to steps, ranks and micro-batches. numpy only."""

@@ -1,0 +1,100 @@
+"""From global batches to the micro-batches of one rank."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raysample._arrays import Ints
+from raysample.batching.batch import Batch, joined
+
+
+@dataclass(frozen=True)
+class Hand:
+    """Who is dealt to, and the most that one of their forward passes may hold."""
+
+    rank: int
+    world_size: int
+    micro_batch: int | None = None
+    micro_tokens: int | float | None = None
+
+    def parts(self, widest: int, longest: float) -> int:
+        """Micro-batches in a step: a function of the whole step, so that all ranks agree."""
+        most = self.micro_batch or widest
+        if self.micro_tokens and longest:
+            most = min(most, max(1, int(self.micro_tokens // longest)))
+        return -(-widest // most)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """One rank's part of some steps. All but `rows` have an element for each step."""
+
+    rows: Batch
+    """The parts end to end. Where a step has no row for this rank, it holds one of another rank's as filler."""
+    counts: Ints
+    """Real rows of this rank."""
+    widest: Ints
+    """Rows of the rank that has most."""
+    sizes: Ints
+    """Rows of all ranks."""
+    tokens: list[float]
+    """Their lengths together, or 0 if they have none."""
+    longest: list[float]
+
+
+class MicroBatch(NamedTuple):
+    turn: int
+    """Which of the steps that were dealt."""
+    part: int
+    is_last: bool
+    rows: Batch
+    is_filler: bool
+    loss_scale: float
+    token_scale: float
+
+
+def even_slice(size: Any, part: int, parts: int) -> tuple[Any, Any]:
+    """(start, count) of one of `parts` nearly equal slices, the larger first. `size` may be an array."""
+    least, extra = divmod(size, parts)
+    larger = part < extra
+    return part * least + extra + (part - extra) * larger, least + larger
+
+
+def shares_of(batches: Iterable[Batch], rank: int, world_size: int) -> Shares:
+    """Take one rank's slice of each global batch."""
+    slices, facts, tokens, longest = [], [], [], []
+    for batch in batches:
+        size = len(batch)
+        if batch.cuts and (len(batch.cuts) - 1) % world_size == 0:
+            cuts = batch.cuts[:: (len(batch.cuts) - 1) // world_size]
+            start, count, widest = cuts[rank], cuts[rank + 1] - cuts[rank], int(np.diff(cuts).max())
+        else:
+            (start, count), widest = even_slice(size, rank, world_size), -(-size // world_size)
+        slices.append(batch.take(slice(start, start + count) if count else np.array([rank % size])))
+        facts.append((count, widest, size))
+        tokens.append(0 if batch.length is None else batch.length.sum().item())
+        longest.append(0 if batch.length is None else batch.length.max().item())
+    counts, widests, sizes = np.array(facts).T
+    return Shares(joined(slices), counts, widests, sizes, tokens, longest)
+
+
+def micro_batches(shares: Shares, hand: Hand) -> Iterator[MicroBatch]:
+    """Split a rank's shares, giving every rank as many micro-batches and none an empty one.
+
+    DDP averages gradients over ranks. So a micro-batch's mean loss, times its part of the step's rows and the world
+    size, adds up to the mean over the global batch.
+    """
+    first = 0
+    facts = zip(shares.counts.tolist(), shares.widest.tolist(), shares.sizes.tolist(), strict=True)
+    for turn, (held, widest, size) in enumerate(facts):
+        parts, tokens = hand.parts(widest, shares.longest[turn]), shares.tokens[turn]
+        for part in range(parts):
+            start, count = even_slice(held, part, parts)
+            rows = shares.rows.take(slice(first + start, first + start + count) if count else slice(first, first + 1))
+            loss_scale = token_scale = count * hand.world_size / size
+            if count and tokens and rows.length is not None:
+                token_scale = rows.length.sum().item() * hand.world_size / tokens
+            yield MicroBatch(turn, part, part == parts - 1, rows, not count, loss_scale, token_scale)
+        first += max(held, 1)

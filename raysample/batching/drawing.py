@@ -1,0 +1,41 @@
+"""What the courses over native orders share: drawing from a mark, and retuning one."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from raysample._arrays import Ints
+from raysample.batching.batch import Batch
+from raysample.batching.course import Mark, Tuning
+from raysample.order.blend import Blend
+from raysample.order.stream import Stream
+
+
+def opening(tuning: Tuning, stride: int = 1) -> Mark:
+    return Mark(0, 0, 0, tuning, Blend.start(tuning.weights, stride) if tuning.weights else None)
+
+
+def retuned(mark: Mark, tuning: Tuning, *, stride: int = 1, least: int = 1) -> Mark:
+    """`mark` under new settings. Its epoch ends here if they leave it fewer than `least` draws."""
+    blend = mark.blend.reweighted(tuning.weights, stride) if mark.blend and tuning.weights else None
+    if tuning.epoch_length - mark.offset < least:
+        return Mark(mark.step, mark.epoch + 1, 0, tuning, blend)
+    return replace(mark, tuning=tuning, blend=blend)
+
+
+def draw(stream: Stream, mark: Mark, ahead: Ints) -> Batch:
+    """The draws that lie this far beyond `mark`, in its epoch."""
+    seed, blend = mark.tuning.seed, mark.blend
+    if blend is None:
+        positions = ahead + mark.offset
+        earlier = np.int64(mark.epoch * mark.tuning.epoch_length % 2**62)
+        return Batch(
+            stream.rows_of_pass(seed, mark.epoch, positions), np.zeros(len(ahead), np.int64), positions + earlier
+        )
+    if blend.stride == 1:
+        sources, draws = stream.locate(blend, ahead)
+    else:
+        turns, within = np.divmod(ahead, blend.stride)
+        sources, draws = stream.locate(blend, turns)
+        draws += within
+    return Batch(stream.rows(seed, sources, draws), sources, draws)

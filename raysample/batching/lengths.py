@@ -1,0 +1,93 @@
+"""The length of every row of a plan's sources."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from raysample._arrays import Array, Ints
+from raysample._checks import brief, suggestion
+from raysample.sources.fingerprint import digest
+from raysample.sources.source import Source
+
+_LONGEST = 2**31 - 1
+_TICKS = 2**20
+"""Lengths that are not whole are added up in this many parts to 1, which gives the same sum on any machine."""
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Lengths:
+    """All sources' lengths end to end, in a copy that the user cannot change: int32, or float64 if any is not whole."""
+
+    names: tuple[str, ...]
+    values: Array
+    starts: Ints
+
+    @classmethod
+    def read(cls, given: Any, sources: Mapping[str, Source]) -> "Lengths":
+        """From an array, a column's name, or a dict with one of those for each source."""
+        if not isinstance(given, Mapping):
+            if len(sources) > 1 and not isinstance(given, str):
+                raise ValueError(
+                    f"a mix needs lengths for each source: pass a column's name, or a dict over {brief(list(sources))}"
+                )
+            given = dict.fromkeys(sources, given)
+        for name in given:
+            if name not in sources:
+                raise ValueError(
+                    f"lengths are given for {name!r}{suggestion(name, sources)}, "
+                    f"but the sources are {brief(list(sources))}"
+                )
+        arrays = []
+        for name, source in sources.items():
+            try:
+                arrays.append(_checked(given.get(name), source))
+            except ValueError as error:
+                raise ValueError(f"lengths of source {name!r}: {error}") from error
+        return cls(tuple(sources), np.concatenate(arrays), np.cumsum([0, *map(len, arrays)]))
+
+    def of(self, sources: Ints, rows: Ints) -> Array:
+        """The lengths of these rows, in a type that is wide enough to add them up."""
+        found: Array = self.values[self.starts[sources] + rows]
+        return found.astype(np.int64) if found.dtype.kind == "i" else found
+
+    def of_source(self, name: str) -> Array:
+        number = self.names.index(name)
+        return self.values[self.starts[number] : self.starts[number + 1]]
+
+    def total(self, name: str) -> Fraction:
+        values = self.of_source(name)
+        if values.dtype.kind == "i":
+            return Fraction(int(values.sum(dtype=np.int64)))
+        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
+        return Fraction(sum(int(np.rint(chunk * _TICKS).astype(np.int64).sum()) for chunk in chunks), _TICKS)
+
+    def digest(self, name: str) -> str:
+        values = self.of_source(name)
+        return digest(
+            [digest(values[start : start + _CHUNK].astype(np.float64)) for start in range(0, len(values), _CHUNK)]
+        )
+
+    def longest(self) -> tuple[str, int, int | float]:
+        """The source, the row and the length of the longest row."""
+        position = int(self.values.argmax())
+        number = int(np.searchsorted(self.starts, position, side="right")) - 1
+        return self.names[number], position - int(self.starts[number]), self.values[position].item()
+
+
+def _checked(given: Any, source: Source) -> Array:
+    if given is None:
+        raise ValueError("none are given")
+    values = np.asarray(source.row_lengths(given) if isinstance(given, str) else given)
+    if values.shape != (source.length,) or values.dtype.kind not in "iuf":
+        raise ValueError(
+            f"expected a number for each of {source.length:,} rows, not {values.dtype} of shape {values.shape}"
+        )
+    if not (values.min() >= 0 and values.max() <= _LONGEST):
+        row = int(np.argmin((values >= 0) & (values <= _LONGEST)))
+        raise ValueError(f"row {row} has length {values[row]}, which is not a number from 0 to {_LONGEST:,}")
+    is_whole = values.dtype.kind != "f" or bool((values == np.floor(values)).all())
+    return values.astype(np.int32 if is_whole else np.float64, copy=False)

@@ -1,0 +1,1 @@
+"""From leases to batches on a device. torch, but no Ray."""

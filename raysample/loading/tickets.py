@@ -1,0 +1,135 @@
+"""Turns leases into a ticket for each micro-batch, ahead of the loop."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raysample._arrays import Ints
+from raysample.batching.batch import Batch
+from raysample.batching.course import Course
+from raysample.batching.dealing import Hand, MicroBatch, micro_batches
+from raysample.loading.planner import Planner
+from raysample.plan.lease import Position, Run, expand
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """What a loader yielded last: one rank's micro-batch of one step.
+
+    Attributes:
+        number: The step, as `plan.batch` takes it.
+        epoch: Its epoch.
+        index: The row of each sample in its source.
+        source: The source of each, as a position in `plan.names`.
+        mask: False for filler, which a rank gets in place of an empty micro-batch.
+        loss_scale: Times a mean loss over these rows, it makes DDP's gradient that of the mean over the global batch.
+        token_scale: The same for a mean over tokens. Without lengths, all rows count as equally long.
+        sync: Whether this is the step's last micro-batch, after which the optimizer steps.
+        ends_epoch: Whether it is also the epoch's last.
+    """
+
+    number: int
+    epoch: int
+    index: Ints
+    source: Ints
+    mask: NDArray[np.bool_]
+    loss_scale: float
+    token_scale: float
+    sync: bool
+    ends_epoch: bool
+
+
+class Cursor(NamedTuple):
+    """A micro-batch: the `part`-th of a step."""
+
+    position: Position
+    part: int = 0
+
+
+class Ticket(NamedTuple):
+    step: Step
+    rows: Batch
+    seed: int
+    after: Cursor
+    """The micro-batch that comes next."""
+
+
+class Tickets:
+    """An endless iterator of tickets, which can be pointed at any micro-batch."""
+
+    def __init__(self, planner: Planner, course: Course, hand: Hand, expect: Callable[[Batch], None]) -> None:
+        self._planner, self._course, self._hand, self._expect = planner, course, hand, expect
+        self._stream: Iterator[Ticket] | None = None
+        self.cursor = Cursor(Position(0, 0))
+        """The next to be issued."""
+        self.home: Position | None = None
+        """If set, the end of an epoch leads here, and not to the next epoch."""
+        self.horizon = -1
+        """The last step that a ticket has told of."""
+
+    def point_at(self, cursor: Cursor) -> None:
+        """Go on from `cursor`, under a new lease."""
+        self.cursor, self._stream = cursor, None
+
+    def __iter__(self) -> "Tickets":
+        return self
+
+    def __next__(self) -> Ticket:
+        self._stream = self._stream or self._issue(self.cursor)
+        ticket = next(self._stream)
+        self.cursor = ticket.after
+        self.horizon = max(self.horizon, ticket.step.number, ticket.after.position.step)
+        return ticket
+
+    def _issue(self, start: Cursor) -> Iterator[Ticket]:
+        coming = self._planner.lease(start.position.step)
+        # A change throws away what was expanded, and a loop may make one at every step: so start small.
+        first, first_part = 1, start.part
+        while True:
+            runs = self._within_pass(coming())
+            asked = False
+            to_half = sum(len(run.steps) for run in runs) // 2
+            for run in runs:
+                for steps, shares in expand(self._course, run, self._hand.rank, self._hand.world_size, first):
+                    first = 8 * len(steps)
+                    self._expect(shares.rows)
+                    for micro in micro_batches(shares, self._hand):
+                        if micro.part < first_part:
+                            continue
+                        first_part = 0
+                        to_half -= micro.is_last
+                        if to_half < 0 and not asked:
+                            coming, asked = self._planner.lease(self._following(runs[-1]).step), True
+                        yield self._ticket(run, steps[micro.turn], micro)
+
+    def _within_pass(self, runs: list[Run]) -> list[Run]:
+        return [run for run in runs if run.mark.epoch == runs[0].mark.epoch] if self.home else runs
+
+    def _following(self, run: Run) -> Position:
+        return self.home if self.home and run.after.epoch != run.mark.epoch else run.after
+
+    def _ticket(self, run: Run, number: int, micro: MicroBatch) -> Ticket:
+        epoch, rows = run.mark.epoch, micro.rows
+        ends_run = micro.is_last and number + 1 == run.steps.stop
+        if ends_run:
+            after = Cursor(self._following(run))
+        elif micro.is_last:
+            after = Cursor(Position(number + 1, epoch))
+        else:
+            after = Cursor(Position(number, epoch), micro.part + 1)
+        # Copies, so that a loop that keeps or alters them neither holds on to a chunk nor touches a later ticket.
+        step = Step(
+            number,
+            epoch,
+            rows.index.copy(),
+            rows.source.copy(),
+            np.full(len(rows), not micro.is_filler),
+            micro.loss_scale,
+            micro.token_scale,
+            micro.is_last,
+            ends_run and run.after.epoch != epoch,
+        )
+        return Ticket(step, rows, run.mark.tuning.seed, after)

@@ -1,0 +1,89 @@
+"""Changes as users write them, and as the log holds them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from raysample._checks import LARGEST, brief, whole
+from raysample.batching.tokens import amount
+
+Author = Literal["schedule", "loop", "outside"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """An entry of a plan's schedule.
+
+    Args:
+        at: The first step that it holds for.
+        weights: New weights for all sources of the mix.
+        batch: A new size for the global batch, in the unit of the plan's.
+        over: Move to the new values along a straight line, arriving this many steps after `at`.
+        skip: Leave out this many steps. They keep their numbers and their rows, and no loader yields them.
+    """
+
+    at: int
+    _: KW_ONLY
+    weights: Mapping[str, float] | None = None
+    batch: int | float | None = None
+    over: int = 0
+    skip: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: whole(name, getattr(self, name)) for name in ("at", "over", "skip")})
+        if self.weights is None and self.batch is None and (self.over or not self.skip):
+            raise ValueError(f"the Change at step {self.at} sets nothing: give it weights or a batch, or skip alone")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change that has been checked and resolved to the numbers that are stored."""
+
+    at: int
+    by: Author
+    values: dict[str, Any] = field(default_factory=dict)
+    """New values for fields of `Tuning`. From outside, None releases a field to the loop and the schedule."""
+    skip: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """A change that the loop or someone outside asks for, not yet checked."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    at: int | None = None
+    """By default, as soon as possible."""
+    skip: range | None = None
+
+    @classmethod
+    def for_weights(cls, weights: Any, at: int | None) -> "Request":
+        if isinstance(weights, Mapping):
+            # A loss may be a tensor on a GPU, which the coordinator could not unpickle.
+            weights = {name: value.item() if _is_one_number(value) else value for name, value in weights.items()}
+        # None would release the weights, and so is passed on as something that is refused.
+        return cls({"weights": () if weights is None else weights}, at)
+
+    @classmethod
+    def for_batch(cls, batch: Any, at: int | None) -> "Request":
+        return cls({"batch": amount("batch", batch)}, at)
+
+    @classmethod
+    def for_skip(cls, steps: range) -> "Request":
+        if not isinstance(steps, range) or steps.step != 1 or not 0 <= steps.start < steps.stop <= LARGEST:
+            raise ValueError(f"skip takes a range of consecutive steps, such as range(1000, 1200), not {brief(steps)}")
+        return cls(skip=steps)
+
+
+def _is_one_number(value: Any) -> bool:
+    return hasattr(value, "item") and math.prod(value.shape) == 1
+
+
+def require_one_step(steps: Mapping[int, int]) -> None:
+    """Refuse a change that the ranks ask for at different steps."""
+    for rank, step in steps.items():
+        if step != steps[0]:
+            raise RuntimeError(
+                f"rank 0 asked for a change before step {steps[0]}, and rank {rank} before step {step}: "
+                "all ranks must make it at the same point of the loop"
+            )

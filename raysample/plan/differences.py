@@ -1,0 +1,79 @@
+"""Compares the plan that a state was saved from with the plan that is to go on from it."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from raysample._checks import brief
+
+NO_STATE = "no_state"
+"""Accepts a checkpoint that holds no state, and starts the plan at step 0."""
+
+# Under another of these, a saved place would not mean anything.
+_FIXED = {"kind", "batching", "drop_last"}
+# What follows from a difference needs no consent of its own.
+_CONSEQUENCES = {
+    "sources": {"weights", "epoch_length", "schedule"},
+    "length": {"weights", "epoch_length"},
+    "order": {"epoch_length"},
+}
+_SHOWN = 8
+
+
+class DifferentPlanError(ValueError):
+    """A state comes from another plan or other data."""
+
+
+def accepted_names(accept: str | Iterable[str]) -> tuple[str, ...]:
+    names = (accept,) if isinstance(accept, str) else tuple(accept) if isinstance(accept, Iterable) else (accept,)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"accept takes the names of differences, such as ['weights'], not {brief(accept)}")
+    return names
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """The fields that both have, with other values. A fingerprint that either lacks is not compared."""
+    return [
+        field
+        for field, value in current.items()
+        if field in saved
+        and saved[field] != value
+        and not (field.endswith(".fingerprint") and None in (value, saved[field]))
+    ]
+
+
+def require_consent(saved: Mapping[str, Any], current: Mapping[str, Any], accept: Collection[str]) -> list[str]:
+    """Return the differences, or refuse those that `accept` does not name.
+
+    A source's field is named in full ("web.length"), or for all sources at once ("length").
+    """
+    found = differences(saved, current)
+    if fixed := [field for field in found if field in _FIXED]:
+        raise DifferentPlanError(f"{_listing(fixed, saved, current)}\nTraining cannot go on from it: start a new run.")
+    implied = {field for cause in found for field in _consequences(cause)}
+    refused = [field for field in found if field not in implied and not {field, _trait(field)} & set(accept)]
+    if refused:
+        raise DifferentPlanError(
+            f"{_listing(refused, saved, current)}\n"
+            f"If that is intended, pass accept={brief(refused)} to the loader; if not, "
+            "use the plan and data it was saved with."
+        )
+    return found
+
+
+def _trait(field: str) -> str:
+    return field.rpartition(".")[2]
+
+
+def _consequences(field: str) -> set[str]:
+    source, _, trait = field.rpartition(".")
+    own = {f"{source}.fingerprint", f"{source}.lengths"} if trait == "length" else set()
+    return _CONSEQUENCES.get(trait, set()) | own
+
+
+def _listing(fields: list[str], saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    lines = [
+        f"  {field!r}: {brief(saved[field])} in the state, {brief(current[field])} now" for field in fields[:_SHOWN]
+    ]
+    if len(fields) > _SHOWN:
+        lines.append(f"  and {len(fields) - _SHOWN} more")
+    return "\n".join(["the state was saved from another plan or other data:", *lines])

@@ -1,0 +1,86 @@
+"""The plan: a function from a step's number to its global batch."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raysample._checks import place, whole
+from raysample.batching.batch import Batch
+from raysample.plan.assembly import assemble
+from raysample.plan.changes import Change
+from raysample.plan.outline import Outline
+from raysample.plan.resume import fresh
+from raysample.plan.sampler import PlanSampler
+from raysample.plan.schedule import resolve_schedule
+from raysample.plan.timeline import Timeline
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Plan:
+    """What is trained on at every step, on any number of ranks. Immutable, and checked when it is built.
+
+    Args:
+        data: An order, or a source to shuffle.
+        batch: The global batch: a number of rows, `Tokens` or `Packed`.
+        seed: Any whole number that fits 64 bits.
+        drop_last: Leave out an epoch's last batch if it is short.
+        schedule: Changes that are known in advance.
+    """
+
+    _outline: Outline
+    _timeline: Timeline
+    _has_history: bool = False
+    _known_until: float = math.inf
+
+    def __init__(
+        self, data: Any, batch: Any, *, seed: int = 0, drop_last: bool = False, schedule: Iterable[Change] = ()
+    ) -> None:
+        outline = assemble(data, batch, whole("seed", seed, -(2**63), 2**64 - 1), bool(drop_last))
+        outline.course.check(outline.rules.tuning)
+        outline = replace(outline, rules=replace(outline.rules, schedule=resolve_schedule(outline, schedule)))
+        vars(self).update(_outline=outline, _timeline=fresh(outline.rules, outline.course))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the sources. The one source of a plan that is not a mix is called "data"."""
+        return self._outline.rules.names
+
+    def batch(self, step: int) -> Batch:
+        """The global batch of a step. Steps count from 0 and run on across epochs."""
+        step = self._checked(step)
+        return self._outline.course.batch(self._timeline.mark(step), step)
+
+    def steps_in_epoch(self, epoch: int) -> int:
+        """How many steps an epoch has, skipped ones included."""
+        epoch = whole("epoch", epoch)
+        return self._timeline.first_step(epoch + 1) - self._timeline.first_step(epoch)
+
+    def shares(self, step: int = 0) -> dict[str, float]:
+        """The weights that hold at a step, scaled to add up to 1."""
+        return self._outline.rules.shares(self._timeline.mark(self._checked(step)).tuning)
+
+    def sampler(self, rank: int = 0, world_size: int = 1) -> PlanSampler:
+        """One rank's batches, an epoch at a time, for `DataLoader(dataset, batch_sampler=...)`."""
+        lengths = [source.length for source in self._outline.sources.values()]
+        return PlanSampler(self._timeline, lengths, *place(rank, world_size))
+
+    def __repr__(self) -> str:
+        tuning = self._outline.rules.tuning
+        return f"Plan(sources={list(self.names)}, batch={tuning.batch}, seed={tuning.seed})"
+
+    def _checked(self, step: int) -> int:
+        step = whole("step", step)
+        if step >= self._known_until:
+            raise ValueError(
+                f"from step {self._known_until} on, the run trained under another plan: "
+                f"look up step {step} with that one"
+            )
+        return step
+
+
+def with_history(outline: Outline, timeline: Timeline, known_until: float = math.inf) -> Plan:
+    """A plan with the changes that a run made. `timeline` is not to change afterwards."""
+    plan = object.__new__(Plan)
+    vars(plan).update(_outline=outline, _timeline=timeline, _has_history=True, _known_until=known_until)
+    return plan

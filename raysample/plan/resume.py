@@ -1,0 +1,91 @@
+"""Makes the timeline that goes on from the start of a plan, or from a saved state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from raysample.batching.course import Course
+from raysample.plan.changes import Edit
+from raysample.plan.differences import differences
+from raysample.plan.outline import Rules
+from raysample.plan.state import State, describe
+from raysample.plan.timeline import Past, Stage, Timeline
+
+# The marks of the past carry these themselves. Under any other difference, this plan's course would give other rows.
+_CARRIED = {"sources", "seed", "batch", "epoch_length", "weights", "schedule"}
+
+
+def fresh(rules: Rules, course: Course, outside: Sequence[Edit] = ()) -> Timeline:
+    origin = Stage(course.start(rules.tuning), rules.tuning)
+    return Timeline(course, origin, [*rules.schedule, *_fitted(outside, rules)])
+
+
+def resumed(
+    rules: Rules, course: Course, state: State, before: Sequence[Timeline], outside: Sequence[Edit] = ()
+) -> Timeline:
+    """Go on from `state`, whose differences from `rules` have been accepted.
+
+    `before` are the timelines that it may have been saved from, and `outside` the run's changes from outside.
+    """
+    current = describe(rules, {})
+    in_the_way = obstacle(state.plan, current)
+    outside = _fitted(outside, rules)
+    stage = _on_other_data(state, current) if in_the_way else state.stage
+    catching_up = [
+        Edit(stage.seen, "loop", _new_settings(rules, state)),
+        Edit(stage.seen, "outside", _missed(rules, stage, outside)),
+    ]
+    edits = [*(edit for edit in catching_up if edit.values), *rules.schedule, *_fitted(state.pending, rules), *outside]
+    past = Past(state.stage, state.step, list(before), in_the_way)
+    return Timeline(course, stage, edits, past)
+
+
+def obstacle(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    """Why steps of the plan that was `saved` cannot be looked up with the `current` one, if so."""
+    blocking = [field for field in differences(saved, current) if field not in _CARRIED]
+    if not set(saved["sources"]) <= set(current["sources"]):
+        blocking.append("sources")
+    return f"it was trained under a plan that differs in {blocking}: look it up with that plan" if blocking else None
+
+
+def _new_settings(rules: Rules, state: State) -> dict[str, Any]:
+    """The settings of which this plan says, for the saved step, something else than the saved plan did."""
+    before, now = asdict(state.scheduled), asdict(rules.scheduled_before(state.stage.seen))
+    return {name: value for name, value in now.items() if value != before[name]}
+
+
+def _missed(rules: Rules, stage: Stage, outside: Sequence[Edit]) -> dict[str, Any]:
+    """Settings from outside that should hold by now, if the state was saved without them or for other sources."""
+    due: dict[str, Any] = dict.fromkeys(stage.held)
+    for edit in [*_fitted([Edit(0, "outside", stage.held)], rules), *outside]:
+        if edit.at < stage.seen:
+            due |= edit.values
+    return {name: value for name, value in due.items() if stage.held.get(name) != value}
+
+
+def _fitted(edits: Sequence[Edit], rules: Rules) -> list[Edit]:
+    """Edits for this plan's sources: one that they do not name has weight 0, and weights for none are dropped."""
+    fitted = []
+    for edit in edits:
+        values = dict(edit.values)
+        if weights := values.get("weights"):
+            values["weights"] = {name: weights.get(name, 0) for name in sorted(rules.names)}
+            if rules.tuning.weights is None or not any(values["weights"].values()):
+                del values["weights"]
+        if values or edit.skip:
+            fitted.append(replace(edit, values=values))
+    return fitted
+
+
+def _on_other_data(state: State, current: Mapping[str, Any]) -> Stage:
+    """The saved stage, for data on which its window cannot be finished. That window starts again at the next step."""
+    mark = replace(state.stage.mark, step=state.step)
+    if blend := mark.blend:
+        # A source of another length keeps its pass, and its place in that pass.
+        places, drawn = list(blend.places), blend.drawn()
+        for leaf, name in enumerate(blend.names):
+            if (old := state.plan.get(f"{name}.length")) and (new := current.get(f"{name}.length")):
+                passes, place = divmod(drawn[name], old)
+                places[leaf] += passes * new + min(place, new) - drawn[name]
+        mark = replace(mark, blend=replace(blend, places=tuple(places)))
+    return replace(state.stage, mark=mark)

@@ -1,0 +1,56 @@
+"""A plan as a torch batch sampler."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from raysample._checks import LARGEST, whole
+from raysample.plan.lease import epoch_runs, expand
+from raysample.plan.timeline import Timeline
+
+
+class PlanSampler:
+    """Yields one rank's part of each step of an epoch, as a list of rows.
+
+    Each pass is the next epoch, until `set_epoch` is called: from then on the epoch is the caller's to choose. A mix
+    numbers rows as torch's `ConcatDataset` of its sources does. A rank that has no row in a step repeats another's.
+    """
+
+    def __init__(self, timeline: Timeline, lengths: list[int], rank: int, world_size: int) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.epoch = 0
+        self._timeline = timeline
+        whole("the length of all sources together", sum(lengths), most=2 * LARGEST - 1)
+        self._starts = np.array([0, *accumulate(lengths[:-1])])
+        self._advances = True
+        self._is_begun = False
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._advances = whole("epoch", epoch), False
+
+    def __len__(self) -> int:
+        return sum(len(run.steps) for run in epoch_runs(self._timeline, self.epoch))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # All of this waits for the first `next`, because a DataLoader makes iterators that it never uses.
+        self._leave_epoch()
+        self._is_begun = True
+        for run in epoch_runs(self._timeline, self.epoch):
+            for _, shares in expand(self._timeline.course, run, self.rank, self.world_size, first=1):
+                rows = shares.rows.index
+                if len(self._starts) > 1:
+                    rows = rows + self._starts[shares.rows.source]
+                held = np.maximum(shares.counts, 1)
+                if (held == held[0]).all():
+                    yield from rows.reshape(len(held), -1).tolist()
+                else:
+                    flat = rows.tolist()
+                    yield from (flat[start:stop] for start, stop in pairwise([0, *held.cumsum().tolist()]))
+        self._leave_epoch()
+
+    def _leave_epoch(self) -> None:
+        if self._is_begun and self._advances:
+            self.epoch += 1
+        self._is_begun = False

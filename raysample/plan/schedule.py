@@ -1,0 +1,58 @@
+"""Turns a schedule into entries of the log."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from operator import attrgetter
+from typing import Any
+
+from raysample._checks import brief
+from raysample.batching.tokens import amount
+from raysample.order.weights import to_integers
+from raysample.plan.changes import Change, Edit
+from raysample.plan.outline import Outline, resolve_values
+
+MOST_STAIRS = 1000
+"""A longer ramp moves in this many stairs, so that a far step is still found quickly."""
+
+
+def resolve_schedule(outline: Outline, schedule: Iterable[Change]) -> tuple[Edit, ...]:
+    changes = list(schedule) if isinstance(schedule, Iterable) else None
+    if changes is None or not all(isinstance(change, Change) for change in changes):
+        raise ValueError(f"a schedule is a list of Change, such as [Change(1000, batch=512)], not {brief(schedule)}")
+    rules = outline.rules
+    current: dict[str, Any] = {"weights": outline.weights or rules.tuning.weights, "batch": rules.tuning.batch}
+    settled = dict.fromkeys(current, 0)
+    edits = []
+    for change in sorted(changes, key=attrgetter("at")):
+        if change.skip:
+            edits.append(Edit(change.at, "schedule", skip=change.skip))
+        for setting in current:
+            if (target := getattr(change, setting)) is None:
+                continue
+            try:
+                if change.at < settled[setting]:
+                    raise ValueError(f"it sets the {setting} during a ramp that lasts until step {settled[setting]}")
+                target = rules.resolve_weights(target) if setting == "weights" else amount("batch", target)
+                for step, value in _stairs(change, current[setting], target):
+                    edits.append(Edit(step, "schedule", resolve_values(rules, outline.course, {setting: value})))
+            except ValueError as error:
+                raise ValueError(f"the Change at step {change.at}: {error}") from error
+            current[setting], settled[setting] = target, change.at + change.over
+    return tuple(sorted(edits, key=attrgetter("at")))
+
+
+def _stairs(change: Change, start: Any, target: Any) -> Iterator[tuple[int, Any]]:
+    """Each stair has the line's value at its middle, so that the two have drawn the same by its end."""
+    stairs = min(change.over, MOST_STAIRS)
+    for stair in range(stairs):
+        first, end = stair * change.over // stairs, (stair + 1) * change.over // stairs
+        yield change.at + first, _between(start, target, Fraction(first + end, 2 * change.over))
+    yield change.at + change.over, target
+
+
+def _between(start: Any, target: Any, part: Fraction) -> Any:
+    if isinstance(target, dict):
+        going, gone = (part.denominator - part.numerator) * sum(target.values()), part.numerator * sum(start.values())
+        return to_integers({name: start[name] * going + target[name] * gone for name in target})
+    value = Fraction(start) + (Fraction(target) - Fraction(start)) * part
+    return round(value) if isinstance(start, int) and isinstance(target, int) else float(value)

@@ -1,0 +1,97 @@
+"""The saved state: where training stands, and of which plan."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+from raysample._checks import brief, whole
+from raysample.batching.course import Tuning
+from raysample.plan import codec
+from raysample.plan.changes import Edit
+from raysample.plan.outline import Rules
+from raysample.plan.timeline import Stage
+from raysample.sources.fingerprint import digest
+
+FORMAT = "raysample.state"
+VERSION = 1
+LARGEST_FILE = 64 * 2**20
+
+Fingerprints: TypeAlias = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class State:
+    plan: dict[str, Any]
+    """What `describe` said of the plan."""
+    step: int
+    """The next step to train on."""
+    stage: Stage
+    scheduled: Tuning
+    """The settings that the plan alone would have here. Against them, a new plan shows what it means to change."""
+    pending: tuple[Edit, ...]
+    """Changes that the loop has made for later steps. It will not make them again after a resume."""
+
+    def to_dict(self) -> dict[str, Any]:
+        content = {"format": FORMAT, "version": VERSION, **codec.plain(self)}
+        return content | {"checksum": digest(content)}
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "State":
+        if not isinstance(data, Mapping) or data.get("format") != FORMAT:
+            raise ValueError(f"this is not a raysample state, as state_dict() or save() makes one: {brief(data)}")
+        version = data.get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise ValueError(
+                f"the state has format version {version}, and this raysample reads up to {VERSION}: upgrade it"
+            )
+        try:
+            if data["checksum"] != digest({key: value for key, value in data.items() if key != "checksum"}):
+                raise ValueError("its checksum does not match its content")
+            whole("version", version, 1)
+            pending = tuple(map(codec.read_edit, data["pending"]))
+            stage, scheduled = codec.read_stage(data["stage"]), codec.read_tuning(data["scheduled"])
+            return cls(dict(data["plan"]), whole("step", data["step"], stage.mark.step), stage, scheduled, pending)
+        except codec.MALFORMED as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"the state is damaged or was edited ({cause}): resume from an earlier one") from error
+
+
+def describe(rules: Rules, fingerprints: Fingerprints) -> dict[str, Any]:
+    """The fields in which a plan may differ from the one that a state was saved from."""
+    schedule = digest([(edit.at, edit.values, edit.skip) for edit in rules.schedule]) if rules.schedule else None
+    found = {f"{name}.fingerprint": fingerprint for name, fingerprint in fingerprints.items()}
+    return {"sources": sorted(rules.names), **codec.plain(rules.tuning), "schedule": schedule, **rules.traits, **found}
+
+
+def file_name(key: str) -> str:
+    """The file of the dataset with this key. Any key makes a plain name, and no two make the same."""
+    return f"raysample-{quote(key, safe='')}.json"
+
+
+def write_file(directory: str | os.PathLike[str], key: str, state: Mapping[str, Any]) -> Path:
+    """Write in one piece, so that ranks may share a folder and a crash leaves no half of a file."""
+    path = Path(directory, file_name(key))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(json.dumps(state, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return path
+
+
+def read_file(path: str, stream: Any) -> Any:
+    """The JSON in an open binary file, in any of the encodings that an editor may have saved it in."""
+    content = stream.read(LARGEST_FILE + 1)
+    if len(content) > LARGEST_FILE:
+        raise ValueError(f"{path} is not a raysample state: it is larger than {LARGEST_FILE // 2**20} MiB")
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the state in {path} is damaged ({error}): resume from an earlier checkpoint") from error

@@ -1,0 +1,1 @@
+"""Rows by index: sequences, Arrow tables, Parquet files and Ray Datasets."""

@@ -1,0 +1,44 @@
+"""Turns what a user passes as data into a `Source`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from raysample._checks import brief
+from raysample.sources.sequence import SequenceSource
+from raysample.sources.source import Source
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: nothing can be an instance of a class that was never loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def as_source(data: Any) -> Source:
+    """Adapt `data`. A Ray Dataset is materialised here; nothing else is read."""
+    if is_instance(data, "ray.data", "Dataset"):
+        from raysample.sources.ray_dataset import hold_dataset
+
+        return hold_dataset(data)
+    if any(is_instance(data, *kind) for kind in _TABLES):
+        from raysample.sources.table import ArrowSource
+
+        return ArrowSource.of(data)
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, str | bytes | os.PathLike):
+        raise ValueError(f"{brief(data)} is a path or text, not a source: read it first, as with ray.data.read_text")
+    if isinstance(data, Mapping) and 0 not in data and len(data):
+        raise ValueError(f"a dict with keys {brief(list(data))} is not a source: to mix sources, pass Mix({{...}})")
+    if is_instance(data, "torch.utils.data", "IterableDataset") or not (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    ):
+        raise ValueError(
+            f"a {type(data).__name__} is not a source, because its rows cannot be read by number: "
+            "pass something with len() and [i], an Arrow table, a ray.data.Dataset or a Recipe"
+        )
+    return SequenceSource(data, len(data))
+
+
+_TABLES = [("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("pandas", "DataFrame")]

@@ -1,0 +1,102 @@
+"""Cheap digests of data, to notice that it is not the data that another rank or an earlier job had.
+
+A digest follows values, not layouts or addresses, so equal data gives an equal digest on any machine. Saved states hold
+these digests: what goes into one must not change between releases.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from raysample._arrays import Ints
+
+_MOST_ROWS = 16_384
+_MOST_BYTES = 4 * 2**20
+_TRIAL_ROWS = 8
+_DEEPEST = 8
+# Where torch's, torchvision's and most hand-written datasets keep their content. Other attributes are as likely to be
+# caches or counters, which would make unchanged data look changed.
+_CONTENT = ("tensors", "datasets", "dataset", "indices", "data", "rows", "targets", "labels")
+
+
+def digest(*values: Any) -> str:
+    """A short digest of plain values, arrays and tensors, however nested."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for piece in _pieces(values, _DEEPEST):
+        hasher.update(piece)
+    return hasher.hexdigest()
+
+
+def fingerprint_rows(length: int, read: Callable[[Ints], Any]) -> str:
+    """A digest of all rows of a small source, and of evenly spread rows of a large one."""
+    trial = _spread(length, _TRIAL_ROWS)
+    row_bytes = sum(map(len, _pieces(read(trial), _DEEPEST))) // max(len(trial), 1) + 1
+    return digest(length, read(_spread(length, max(_TRIAL_ROWS, min(_MOST_ROWS, _MOST_BYTES // row_bytes)))))
+
+
+def fingerprint_sequence(data: Any, depth: int = _DEEPEST) -> str | None:
+    """A digest of a map-style dataset. Its `__getitem__` is never called: it may be slow, or random."""
+    if isinstance(declared := getattr(data, "fingerprint", None), str):
+        return declared
+    if isinstance(data, range):
+        return digest(data.start, data.step, len(data))
+    if isinstance(data, np.ndarray) or _is_tensor(data):
+        return fingerprint_rows(len(data), data.__getitem__) if data.ndim else None
+    if type(data) in (list, tuple):
+        return fingerprint_rows(len(data), lambda rows: [data[row] for row in rows.tolist()])
+    if type(data).__module__ == "datasets.arrow_dataset":
+        from raysample.sources.table import ArrowSource
+
+        plain = data.with_format("arrow")  # Leaves out the transforms.
+        return fingerprint_rows(
+            len(data), lambda rows: ArrowSource.of(plain[rows]).open_reader().read(np.arange(len(rows)))
+        )
+    found = [fingerprint_sequence(part, depth - 1) for part in _content(data)] if depth else []
+    return digest(found) if any(found) else None
+
+
+def _content(data: Any) -> Iterator[Any]:
+    for name in _CONTENT:
+        value = getattr(data, "__dict__", {}).get(name)
+        if name in ("tensors", "datasets") and isinstance(value, list | tuple):
+            yield from value
+        elif value is not None:
+            yield value
+
+
+def _spread(length: int, count: int) -> Ints:
+    """`count` rows from the first to the last, or all of them if there are no more."""
+    if length <= count:
+        return np.arange(length)
+    stride, extra = divmod(length - 1, count - 1)
+    turns = np.arange(count)
+    return turns * stride + turns * extra // (count - 1)
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value).__module__ == "torch" and hasattr(value, "detach")
+
+
+def _pieces(value: Any, depth: int) -> Iterator[bytes]:
+    if _is_tensor(value) and not value.is_sparse:
+        value = value.detach().cpu()
+        value = (value.double() if value.is_floating_point() else value).numpy()
+    if value is None or isinstance(value, bool | int | float):
+        yield f"{value.item() if isinstance(value, np.generic) else value!r};".encode()
+    elif isinstance(value, str | bytes):
+        yield b"%d:" % len(value)
+        yield value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield f"{value.dtype.str}{value.shape}".encode()
+        yield value.tobytes()
+    elif depth and isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])), depth)
+    elif depth and isinstance(value, list | tuple | np.ndarray):
+        yield b"["
+        for item in value.flat if isinstance(value, np.ndarray) else value:
+            yield from _pieces(item, depth - 1)
+        yield b"]"
+    else:
+        yield b"?"  # The repr of an unknown object may hold its address.

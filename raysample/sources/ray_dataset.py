@@ -1,0 +1,99 @@
+"""Ray Datasets as sources."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from raysample import _ray_internals
+from raysample._arrays import Array
+from raysample.sources.columns import column_lengths
+from raysample.sources.table import ArrowReader
+
+_PIECE_BYTES = 512 * 2**20
+FETCH_SECONDS = 600
+
+
+@dataclass(frozen=True, eq=False)
+class HeldDataset:
+    """A Dataset's rows as a few large Arrow tables in the object store, put there by the driver.
+
+    Ray recomputes a block whose node is lost, which needs a free CPU and gives other values under the same reference
+    if a `map` is random. These copies have no lineage and live on the driver's node, so they last as long as the job.
+    """
+
+    pieces: tuple[Any, ...]
+    length: int
+    nbytes: int
+
+    def open_reader(self) -> ArrowReader:
+        _check_room(self.nbytes)
+        return ArrowReader(fetch(list(self.pieces)))
+
+    def row_lengths(self, column: str) -> Array:
+        return np.concatenate([column_lengths(table, column) for table in fetch(list(self.pieces))])
+
+
+def hold_dataset(dataset: Any) -> HeldDataset:
+    """Run a Dataset, with its rows in the same order as in any other job, and keep the result."""
+    materialized = materialize_in_order(dataset)
+    _check_room(materialized.size_bytes() or 0)
+    pieces, length, nbytes = [], 0, 0
+    for table in _large_tables(_ray_internals.arrow_blocks(materialized)):
+        pieces.append(ray.put(table))
+        length += table.num_rows
+        nbytes += table.nbytes
+    return HeldDataset(tuple(pieces), length, nbytes)
+
+
+def materialize_in_order(dataset: Any) -> Any:
+    """Without `preserve_order`, blocks land in the order in which their tasks happen to finish."""
+    options = dataset.context.execution_options
+    before, options.preserve_order = options.preserve_order, True
+    try:
+        return dataset.materialize()
+    finally:
+        options.preserve_order = before
+
+
+def fetch(blocks: list[Any]) -> list[Any]:
+    """`ray.get`, with a time limit."""
+    try:
+        return ray.get(blocks, timeout=FETCH_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise RuntimeError(
+            f"waited {FETCH_SECONDS} s for {len(blocks)} blocks of a Ray Dataset: "
+            "this node's object store may be full, or the cluster has no free CPU to rebuild lost blocks"
+        ) from None
+
+
+def _large_tables(blocks: list[Any]) -> Iterator[Any]:
+    """Join neighbouring blocks: the cost of gathering a batch grows with the number of tables it touches."""
+    waiting: list[Any] = []
+    nbytes = 0
+    for block in blocks:
+        (table,) = fetch([block])
+        if not table.num_rows:
+            continue
+        if waiting and (nbytes + table.nbytes > _PIECE_BYTES or table.schema != waiting[0].schema):
+            yield pa.concat_tables(waiting).combine_chunks()
+            waiting, nbytes = [], 0
+        waiting.append(table)
+        nbytes += table.nbytes
+    if waiting:
+        yield pa.concat_tables(waiting).combine_chunks()
+
+
+def _check_room(nbytes: int) -> None:
+    here = ray.get_runtime_context().get_node_id()
+    (node,) = (node for node in ray.nodes() if node["NodeID"] == here)  # type: ignore[no-untyped-call]
+    room = int(node["Resources"].get("object_store_memory", nbytes))
+    if nbytes > room:
+        raise ValueError(
+            f"the Dataset takes {nbytes / 2**20:,.0f} MiB and this node's object store holds {room / 2**20:,.0f} MiB, "
+            "but this order needs all of it on the driver's node and each worker's: "
+            "use BlockShuffle, which holds a few blocks at a time, or give the nodes more object_store_memory"
+        )

@@ -1,0 +1,48 @@
+"""Anything with `len` and `[i]` as a source."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raysample._arrays import Array, Ints
+from raysample.sources.fingerprint import fingerprint_sequence
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceSource:
+    """A map-style dataset, which is its own reader."""
+
+    data: Any
+    length: int
+
+    def open_reader(self) -> "SequenceSource":
+        if len(self.data) != self.length:
+            raise ValueError(f"it had {self.length:,} rows when the plan was built, and has {len(self.data):,} now")
+        return self
+
+    def fingerprint(self) -> str | None:
+        return fingerprint_sequence(self.data)
+
+    def read(self, rows: Ints) -> Any:
+        data = self.data
+        if read_many := getattr(data, "__getitems__", None):
+            return read_many(rows.tolist())
+        return [data[row] for row in rows.tolist()]
+
+    def row_lengths(self, column: str) -> Array:
+        if isinstance(self.data, list | tuple):
+            values = (sample[column] for sample in self.data)
+        elif column in getattr(self.data, "column_names", ()):  # A Hugging Face dataset.
+            values = self.data[column]
+        else:
+            raise ValueError(
+                f"a {type(self.data).__name__} has no column {column!r} that can be read without loading every row: "
+                "pass its lengths as an array"
+            )
+        try:
+            return np.array(
+                [len(value) if np.ndim(value) or isinstance(value, str | bytes) else value for value in values]
+            )
+        except (KeyError, TypeError, IndexError) as error:
+            raise ValueError(f"not every row is a dict with the key {column!r}") from error

@@ -1,0 +1,95 @@
+"""Arrow tables as sources."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from raysample._arrays import Array, Ints
+from raysample.sources.columns import column_lengths, dense_view, join_columns, join_tables, to_numpy
+from raysample.sources.fingerprint import fingerprint_rows
+from raysample.sources.groups import group
+from raysample.sources.source import Columns
+
+_Rows = TypeVar("_Rows")
+_COMBINE_BELOW = 64 * 2**20
+"""A table of fewer bytes is copied into one chunk, where gathering is quickest."""
+
+
+@dataclass(frozen=True, eq=False)
+class ArrowSource:
+    table: Any
+
+    @classmethod
+    def of(cls, data: Any) -> "ArrowSource":
+        """From an Arrow table or record batch, or a pandas frame."""
+        table = (
+            pa.table(data)
+            if isinstance(data, pa.Table | pa.RecordBatch)
+            else pa.Table.from_pandas(data, preserve_index=False)
+        )
+        names = table.column_names
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"the table has more than one column called {twice[0]!r}: rename or drop one")
+        return cls(table)
+
+    @property
+    def length(self) -> int:
+        return int(self.table.num_rows)
+
+    def open_reader(self) -> "ArrowReader":
+        return ArrowReader([self.table.combine_chunks() if self.table.nbytes < _COMBINE_BELOW else self.table])
+
+    def row_lengths(self, column: str) -> Array:
+        return column_lengths(self.table, column)
+
+
+class ArrowReader:
+    """Gathers rows from tables that lie end to end, without copying the tables.
+
+    Arrow's own `take` joins all chunks of a column before it picks a row, so the chunks are searched here instead.
+    """
+
+    def __init__(self, tables: list[Any]) -> None:
+        self._tables = tables
+        self._chunks = [_Chunk(batch) for table in tables for batch in table.to_batches() if batch.num_rows]
+        self._starts = np.cumsum([0, *(chunk.batch.num_rows for chunk in self._chunks)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowReader, (self._tables,)  # Pickled one by one, the views would double the data.
+
+    def fingerprint(self) -> str:
+        return fingerprint_rows(int(self._starts[-1]), self.read)
+
+    def read(self, rows: Ints) -> Columns:
+        return self._gather(rows, _Chunk.columns, join_columns)
+
+    def read_arrow(self, rows: Ints) -> Any:
+        return self._gather(rows, _Chunk.table, join_tables)
+
+    def _gather(
+        self, rows: Ints, take: Callable[["_Chunk", Ints], _Rows], join: Callable[[list[_Rows], Ints], _Rows]
+    ) -> _Rows:
+        if len(self._chunks) == 1:
+            return take(self._chunks[0], rows)
+        groups, order = group(np.searchsorted(self._starts, rows, side="right") - 1)
+        return join([take(self._chunks[chunk], rows[where] - self._starts[chunk]) for chunk, where in groups], order)
+
+
+class _Chunk:
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+        self._columns = [
+            (name, column, dense_view(column)) for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        ]
+
+    def columns(self, rows: Ints) -> Columns:
+        return {
+            name: to_numpy(column.take(rows)) if view is None else view.take(rows, axis=0)
+            for name, column, view in self._columns
+        }
+
+    def table(self, rows: Ints) -> Any:
+        return pa.table(self.batch.take(rows))

@@ -1,0 +1,87 @@
+"""The hook through which Ray Train hands plans to its workers."""
+
+import pickle
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, Self
+
+import ray
+import ray.train
+
+from raysample._checks import brief
+from raysample.batching.tokens import amount
+from raysample.plan.plan import Plan
+from raysample.train.calls import COORDINATOR_SECONDS
+from raysample.train.coordinator import NAMESPACE, Coordinator
+from raysample.train.desk import Group
+from raysample.train.shard import Shard
+
+
+class DataConfig(ray.train.DataConfig):
+    """Gives each worker a shard of every `Plan` in a trainer's `datasets`. Other entries keep Ray's own behaviour.
+
+    Build it on the driver. It starts the run's coordinator there, which ends with `close`, with the `with` block, or
+    at the latest with the driver.
+
+    Args:
+        name: A name by which `connect` finds the run, beside the name in its `RunConfig`.
+        timeout: Seconds that a worker waits for the coordinator before it fails.
+        **arguments: Those of Ray's own `DataConfig`, for the entries that are not plans.
+    """
+
+    def __init__(self, name: str | None = None, *, timeout: float = COORDINATOR_SECONDS, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        if not (name is None or isinstance(name, str)):
+            raise ValueError(f"name must be a string, not {brief(name)}: pass Ray's own arguments by keyword")
+        self._seconds = amount("timeout", timeout)
+        self._job = uuid.uuid4().hex
+        # Pinned, because an actor that asks for nothing may land on a spot node. Each waiting rank holds one call.
+        self._coordinator: Any = (
+            ray.remote(Coordinator)
+            .options(
+                name=self._job,
+                namespace=NAMESPACE,
+                num_cpus=0,
+                label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+                max_restarts=-1,
+                max_task_retries=-1,
+                max_concurrency=1_000_000,
+            )
+            .remote(name)
+        )
+
+    def configure(
+        self, datasets: dict[str, Any], world_size: int, worker_handles: Any, worker_node_ids: Any, **arguments: Any
+    ) -> list[dict[str, Any]]:
+        """Ray Train calls this for each worker group, on the driver's node."""
+        others = {key: value for key, value in datasets.items() if not isinstance(value, Plan)}
+        shards: list[dict[str, Any]] = super().configure(
+            others, world_size, worker_handles, worker_node_ids, **arguments
+        )
+        group = Group(self._job, time.time_ns(), world_size)
+        for key in datasets.keys() - others.keys():
+            plan = datasets[key]
+            if plan._has_history:
+                raise ValueError(
+                    f"the plan {key!r} holds another run's changes: train on the plan that it was made from"
+                )
+            # The workers pass the rules on unread: seeds and weights reach them only in leases.
+            outline, sealed = plan._outline, pickle.dumps(plan._outline.rules)
+            for rank, shard in enumerate(shards):
+                shard[key] = Shard(
+                    self._coordinator, key, group, rank, outline.sources, outline.course, sealed, self._seconds
+                )
+        return shards
+
+    def close(self) -> None:
+        """End the coordinator."""
+        if ray.is_initialized():
+            with suppress(ray.exceptions.RayError):  # It went with an earlier cluster.
+                ray.kill(self._coordinator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

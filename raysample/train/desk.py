@@ -1,0 +1,248 @@
+"""The coordinator's protocol for one plan, with no Ray in it.
+
+Whatever it must not forget is written to the journal first, and then applied from that same entry. So a desk that is
+built from the journal is the desk that wrote it. Every call may be repeated, since its answer can be lost.
+"""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raysample.batching.course import Course
+from raysample.plan import codec
+from raysample.plan.changes import Request, require_one_step
+from raysample.plan.lease import Position, Run, lease, position_from
+from raysample.plan.ledger import Ledger
+from raysample.plan.outline import Rules
+from raysample.plan.state import Fingerprints
+from raysample.plan.timeline import Timeline
+from raysample.train.history import Branch, History, checksum_of
+from raysample.train.journal import Entry, Journal
+
+LEASE_STEPS = 64
+_RESERVE_SECONDS = 5.0
+
+
+class Group(NamedTuple):
+    """A worker group."""
+
+    job: str
+    began: int
+    """Tells the groups of one job apart: a later one has a larger number."""
+    size: int
+
+
+class FencedError(RuntimeError):
+    """The caller's worker group has been replaced."""
+
+
+class NotReadyError(RuntimeError):
+    """The workers have yet to say where training stands."""
+
+
+@dataclass
+class Ballot:
+    """The ranks that wait for one of the loop's changes."""
+
+    steps: dict[int, int] = field(default_factory=dict)
+    request: Request | None = None
+    outcome: int | Exception | None = None
+    """Once all have come: the step from which the change holds, or why it was refused."""
+
+
+class Desk:
+    def __init__(
+        self, journal: Journal, rules: Rules, course: Course, group: Group, fingerprints: Fingerprints
+    ) -> None:
+        """Take up the journal, and begin an attempt for `group` unless it has the latest."""
+        self.group = group
+        self._journal, self._history = journal, History(rules, course)
+        for entry in journal.read():
+            self._history.apply(entry)
+        last = self._history.attempt
+        if last.get("job") == group.job and last["began"] > group.began:
+            raise _fenced()
+        if (last.get("job"), last.get("began")) != (group.job, group.began):
+            written = None if rules == self._history.rules else codec.plain(rules)
+            self._record(
+                "attempt",
+                attempt=last["attempt"] + 1,
+                **group._asdict(),
+                rules=written,
+                fingerprints=dict(fingerprints),
+            )
+        self._frontier = self._history.reserved
+        """The first step that no rank has heard of."""
+        self._reserve, self._reserved_at = 0, -_RESERVE_SECONDS
+        self._ballots: dict[int, Ballot] = {}
+        self._progress: dict[int, tuple[int, float]] = {}
+
+    def admit(self, group: Group) -> None:
+        if group != self.group:
+            raise _fenced()
+
+    def compare(self, rank: int, fingerprints: Fingerprints) -> None:
+        """Refuse a rank whose data is not that of the rank that came first."""
+        for name, first in self._history.attempt["fingerprints"].items():
+            if fingerprints[name] != first:
+                raise ValueError(
+                    f"source {name!r} has the fingerprint {fingerprints[name]} on rank {rank}, and {first} on another: "
+                    "the ranks hold different data, so give every node the same copy"
+                )
+
+    def restore(self, branch: int, state: Any, accept: Collection[str]) -> Position:
+        """Begin a branch at a state, or at step 0 if there is none; or join it, if another rank has."""
+        branches = self._history.branches
+        step = 0 if state is None else branches[0].ledger.checked(state, accept).step
+        if branch == len(branches):
+            self._record("resume", branch=branch, state=state)
+        if checksum_of(state) != branches[branch].checksum:
+            raise RuntimeError(
+                f"this rank resumes from a state at step {step}, and another from a different one at step "
+                f"{branches[branch].first_step}: all ranks must load the same state"
+            )
+        return self.position(branch, step)
+
+    def position(self, branch: int, step: int) -> Position:
+        return self._told(position_from(self._ledger(branch).timeline, step))
+
+    def start_of(self, branch: int, epoch: int) -> Position:
+        return self._told(self._ledger(branch).start_of(epoch))
+
+    def lease(self, branch: int, step: int) -> list[Run]:
+        # Longer leases keep the calls a second of a very large group within what one core answers.
+        runs = lease(self._ledger(branch).timeline, step, max(LEASE_STEPS, self.group.size // 32))
+        self._told(runs[-1].after)
+        return runs
+
+    def full_epoch(self, branch: int, epoch: int) -> list[Run]:
+        return self._ledger(branch).full_epoch(epoch)
+
+    def state(self, branch: int, step: int) -> dict[str, Any]:
+        return self._ledger(branch).state(step)
+
+    def books(self, branch: int) -> tuple[Rules, Timeline]:
+        ledger = self._ledger(branch)
+        return ledger.rules, ledger.timeline.copy()
+
+    def note(self, rank: int, step: int, waited: float) -> None:
+        self._progress[rank] = step, waited
+
+    def vote(self, branch: int, serial: int, rank: int, step: int, request: Request | None) -> Ballot:
+        """Ask for the `serial`-th change of a branch. It is made when the last rank asks."""
+        made = self._history.branches[branch].changes
+        if serial < len(made):
+            return Ballot(outcome=made[serial])
+        ballot = self._ballots.setdefault(branch, Ballot())
+        ballot.steps[rank] = step
+        if rank == 0:
+            ballot.request = request
+        if len(ballot.steps) == self.group.size:
+            del self._ballots[branch]
+            assert ballot.request is not None
+            try:
+                require_one_step(ballot.steps)
+                edit = self._ledger(branch).resolve(ballot.request, "loop", step)
+            except (ValueError, RuntimeError) as error:
+                ballot.outcome = error
+            else:
+                self._record("change", branch=branch, edit=codec.plain(edit))
+                ballot.outcome = edit.at
+        return ballot
+
+    def give_up(self, branch: int, ballot: Ballot, seconds: float) -> None:
+        """End the wait for every rank at once, so that none goes on with a change that another lacks."""
+        if self._ballots.get(branch) is ballot:
+            del self._ballots[branch]
+        missing = [rank for rank in range(self.group.size) if rank not in ballot.steps]
+        ballot.outcome = RuntimeError(
+            f"waited {seconds:g} s for rank {', '.join(map(str, missing[:16]))}{' and more' * (len(missing) > 16)} to "
+            "make "
+            f"the change at step {min(ballot.steps.values())} too: every rank must call it. Nothing was changed"
+        )
+
+    def steer(self, ticket: str, request: Request) -> int:
+        """Make a change from outside. Returns the step from which it holds."""
+        history = self._history
+        if ticket not in history.answers:
+            if not self._frontier:
+                raise NotReadyError("its workers have yet to say where training stands")
+            # After a rollback an older change may lie ahead, and it must not undo this one.
+            older = (edit.at for edit in history.outside if edit.values.keys() & request.values.keys())
+            edit = self._current().ledger.resolve(request, "outside", max([self._frontier, *older]))
+            if request.skip and not edit.skip:
+                raise ValueError(
+                    f"{request.skip} has been leased already: "
+                    f"the first step that can still be skipped is {self._frontier}"
+                )
+            self._record("change", request=ticket, edit=codec.plain(edit))
+        return history.answers[ticket]
+
+    def status(self) -> dict[str, Any]:
+        branch = self._current()
+        rules, timeline = branch.ledger.rules, branch.ledger.timeline
+        step = max(min((step for step, _ in self._progress.values()), default=0), branch.first_step)
+        mark = timeline.mark(step)
+        drawn = (
+            mark.blend.drawn()
+            if mark.blend
+            else dict.fromkeys(rules.names[:1], mark.epoch * mark.tuning.epoch_length + mark.offset)
+        )
+        shares = rules.shares(mark.tuning)
+        return {
+            "attempt": self._history.attempt["attempt"],
+            "world_size": self.group.size,
+            "step": step,
+            "epoch": mark.epoch,
+            "leased": self._frontier,
+            "batch": mark.tuning.batch,
+            "ranks": {
+                rank: {"step": at, "seconds_waited": waited} for rank, (at, waited) in sorted(self._progress.items())
+            },
+            "sources": {
+                name: {
+                    "share": shares[name],
+                    "drawn": drawn.get(name, 0),
+                    "passes": drawn.get(name, 0) / rules.traits[f"{name}.length"],
+                }
+                for name in rules.names
+            },
+            "log": list(self._history.log),
+        }
+
+    def _ledger(self, branch: int) -> Ledger:
+        return self._history.branches[branch].ledger
+
+    def _current(self) -> Branch:
+        return self._history.branches[-1]
+
+    def _told(self, position: Position) -> Position:
+        """Keep changes from outside off the steps up to `position`, which a rank is about to hear of.
+
+        A restarted desk must do so too, so the journal reserves them; and further ahead, the faster steps go by.
+        """
+        frontier = max(self._frontier, position.step + 1)
+        if frontier > self._history.reserved:
+            now = time.monotonic()
+            self._reserve = (
+                2 * self._reserve + LEASE_STEPS if now - self._reserved_at < _RESERVE_SECONDS else self._reserve // 2
+            )
+            self._reserved_at = now
+            self._record("reserve", step=frontier + self._reserve)
+        self._frontier = frontier
+        return position
+
+    def _record(self, kind: str, **content: Any) -> None:
+        entry: Entry = {
+            "kind": kind,
+            "attempt": self._history.attempt["attempt"],
+            "time": round(time.time(), 3),
+            **content,
+        }
+        self._journal.append(entry)
+        self._history.apply(entry)
+
+
+def _fenced() -> FencedError:
+    return FencedError("a newer worker group has taken over this run, so this worker gets no more steps")

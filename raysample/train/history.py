@@ -1,0 +1,118 @@
+"""What a journal's entries add up to. The coordinator holds one of these, and so does anyone who looks up a past step.
+
+An *attempt* is the life of one worker group. It has a *branch* of the plan for each state that its ranks load, after
+branch 0, which is the plan from its start. Changes from outside apply to every branch, and the loop's to its own.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from raysample.batching.course import Course
+from raysample.plan import codec
+from raysample.plan.changes import Edit
+from raysample.plan.ledger import Ledger
+from raysample.plan.outline import Rules
+from raysample.plan.resume import fresh, obstacle
+from raysample.plan.state import State, describe
+from raysample.plan.timeline import Timeline
+from raysample.train.journal import Entry
+
+LOG_KEPT = 1000
+"""How many of the latest changes a status shows."""
+
+
+@dataclass
+class Branch:
+    ledger: Ledger
+    checksum: str | None = None
+    """Of the state that it began from."""
+    first_step: int = 0
+    changes: list[int] = field(default_factory=list)
+    """The step from which each of the loop's changes holds."""
+
+
+class History:
+    """Follows the entries as a plan with these rules and this course sees them.
+
+    Attempts under rules that this course cannot compute (a source had another length, say) get no branches.
+    """
+
+    def __init__(self, rules: Rules, course: Course) -> None:
+        self._description, self._course = describe(rules, {}), course
+        self.attempt: Entry = {"attempt": 0}
+        """The entry that began the latest attempt."""
+        self.rules: Rules | None = None
+        self.branches: list[Branch] = []
+        self.timelines: list[Timeline] = []
+        """Of every branch of every attempt, oldest first."""
+        self.latest: Branch | None = None
+        self.known_until = math.inf
+        """The step from which, after `latest`, the run went on under rules that this course cannot compute."""
+        self.outside: list[Edit] = []
+        self.answers: dict[str, int] = {}
+        """For each request from outside, the step from which it holds."""
+        self.reserved = 0
+        """No step from this one on has been leased in the latest attempt."""
+        self.log: deque[Entry] = deque(maxlen=LOG_KEPT)
+
+    def apply(self, entry: Entry) -> None:
+        try:
+            {"attempt": self._begin, "resume": self._resume, "change": self._change, "reserve": self._reserve}[
+                entry["kind"]
+            ](entry)
+        except codec.MALFORMED as error:
+            raise ValueError(
+                f"entry {entry.get('number')} of the journal is damaged ({error!r}): restore it"
+            ) from error
+
+    def _begin(self, entry: Entry) -> None:
+        self.attempt, self.reserved, self.branches = entry, 0, []
+        if entry["rules"] is not None:  # They are written only when they differ from the last attempt's.
+            self.rules = codec.read_rules(entry["rules"])
+        assert self.rules is not None
+        if not obstacle(describe(self.rules, {}), self._description):
+            timeline = fresh(self.rules, self._course, self.outside)
+            self._add(Branch(Ledger(self.rules, entry["fingerprints"], timeline)))
+
+    def _resume(self, entry: Entry) -> None:
+        state = entry["state"] and State.from_dict(entry["state"])
+        step = state.step if state else 0
+        if not self.branches:
+            self.known_until = min(self.known_until, step)
+            return
+        ledger = self.branches[0].ledger
+        if state:
+            ledger = ledger.resumed(state, self.timelines, self.outside)
+        else:
+            ledger = Ledger(ledger.rules, ledger.fingerprints, fresh(ledger.rules, self._course, self.outside))
+        self._add(Branch(ledger, checksum_of(entry["state"]), step))
+        self.latest, self.known_until = self.branches[-1], math.inf
+
+    def _change(self, entry: Entry) -> None:
+        edit = codec.read_edit(entry["edit"])
+        self.log.append({"attempt": entry["attempt"], "time": entry["time"], **entry["edit"]})
+        if edit.by == "outside":
+            self.outside.append(edit)
+            self.answers[entry["request"]] = edit.at
+            for branch in self.branches:
+                branch.ledger.timeline.add(edit)
+        elif self.branches:
+            branch = self.branches[entry["branch"]]
+            branch.ledger.timeline.add(edit)
+            branch.changes.append(edit.at)
+
+    def _reserve(self, entry: Entry) -> None:
+        self.reserved = entry["step"]
+
+    def _add(self, branch: Branch) -> None:
+        self.branches.append(branch)
+        self.timelines.append(branch.ledger.timeline)
+        # An attempt that died before it resumed has trained on nothing, and must not hide the one before.
+        if self.latest is None or (self.latest.checksum is None and not self.latest.changes):
+            self.latest = branch
+
+
+def checksum_of(state: Any) -> str | None:
+    return None if state is None else str(state["checksum"])

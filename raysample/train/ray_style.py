@@ -1,0 +1,81 @@
+"""The conventions of Ray's `iter_batches` and `iter_torch_batches`, for loops that were written against them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from raysample import _ray_internals
+from raysample._checks import brief
+from raysample.loading.collation import ByColumn, to_tensors
+from raysample.loading.transfer import map_tensors
+from raysample.plan.plan import Plan
+
+_FORMATS = {None: "numpy", "default": "numpy", "numpy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow"}
+_RAYS_OWN = ("batch_size", "drop_last", "local_shuffle_buffer_size", "local_shuffle_seed", "prefetch_batches")
+
+
+@dataclass(frozen=True)
+class RayStyle:
+    """How a batch of columns is handed over."""
+
+    batch_format: str
+    collate_fn: Callable[[Any], Any] | None = None
+    dtypes: Any = None
+
+    @classmethod
+    def for_torch(cls, collate_fn: Callable[[Any], Any] | None, dtypes: Any) -> "RayStyle":
+        if collate_fn is None:
+            return cls("numpy", to_tensors, dtypes)
+        if dtypes is not None:
+            raise ValueError("give a collate_fn or dtypes, not both: the function can set the types")
+        return cls(_ray_internals.collate_format(collate_fn), collate_fn)
+
+    @classmethod
+    def for_format(cls, batch_format: str | None) -> "RayStyle":
+        if batch_format not in _FORMATS:
+            raise ValueError(f"batch_format must be 'numpy', 'pandas' or 'pyarrow', not {brief(batch_format)}")
+        return cls(_FORMATS[batch_format])
+
+    def collation(self) -> ByColumn:
+        return ByColumn(self._finish, takes_arrow=self.batch_format != "numpy")
+
+    def _finish(self, columns: Any) -> Any:
+        batch = columns.to_pandas() if self.batch_format == "pandas" else columns
+        if self.collate_fn:
+            batch = self.collate_fn(batch)
+        if self.dtypes is None:
+            return batch
+        dtypes = self.dtypes if isinstance(self.dtypes, Mapping) else dict.fromkeys(batch, self.dtypes)
+        return {name: _cast(column, dtypes.get(name)) for name, column in batch.items()}
+
+
+def loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not Ray's own. A local shuffle is refused."""
+    for name in ("local_shuffle_buffer_size", "local_shuffle_seed"):
+        if arguments.get(name) is not None:
+            raise ValueError(
+                f"{name}={arguments[name]!r} asks for a local shuffle, which would make a step's rows depend on the "
+                "number of workers: leave it out, since the plan's order shuffles all rows"
+            )
+    return {name: value for name, value in arguments.items() if name not in _RAYS_OWN}
+
+
+def require_plans_batch(arguments: Mapping[str, Any], plan: Plan, step: int, world_size: int) -> None:
+    """Refuse a `batch_size` or a `drop_last` that is not what the plan gives each worker anyway."""
+    traits = plan._outline.rules.traits
+    if arguments.get("drop_last") not in (None, traits["drop_last"]):
+        raise ValueError(
+            f"drop_last={arguments['drop_last']!r} conflicts with the plan's {traits['drop_last']}: set it on the Plan"
+        )
+    size, batch = arguments.get("batch_size"), plan._timeline.mark(step).tuning.batch
+    if size is not None and (traits["batching"] == "Tokens" or size * world_size != batch):
+        raise ValueError(
+            f"batch_size={size!r} on each of {world_size} workers conflicts with the plan's global batch of {batch}: "
+            "leave it out, and pass micro_batch to cap what one forward pass holds"
+        )
+
+
+def _cast(column: Any, dtype: torch.dtype | None) -> Any:
+    return column if dtype is None else map_tensors(column, lambda tensor: tensor.to(dtype))

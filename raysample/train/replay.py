@@ -1,0 +1,66 @@
+"""Looks up what a run trained on, without a cluster."""
+
+import os
+import posixpath
+from typing import Any
+
+from pyarrow import fs
+
+from raysample._checks import suggestion
+from raysample.plan.differences import differences, require_consent
+from raysample.plan.plan import Plan, with_history
+from raysample.plan.resume import obstacle, resumed
+from raysample.plan.state import State, describe, file_name
+from raysample.train.checkpoints import read_state
+from raysample.train.history import History
+from raysample.train.journal import Journal, journal_keys
+
+
+def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, filesystem: Any = None) -> Plan:
+    """`plan` with the changes that a run made, so that `.batch(step)` is what the run trained on at that step.
+
+    Args:
+        plan: The plan that the run was given.
+        path: The run's folder, for the history of its latest attempt; or a checkpoint's, for the history that led to
+            it. A path or a URI. A checkpoint that was moved out of its run's folder has lost the journal: if the loop
+            or someone outside changed the plan, it then serves only for the steps from its own on.
+        key: The plan's key in the trainer's `datasets`.
+        filesystem: A `pyarrow.fs.FileSystem` that `path` is in, as for Ray's `storage_filesystem`.
+    """
+    filesystem, folder = locate(path, filesystem)
+    rules, course = plan._outline.rules, plan._outline.course
+    description = describe(rules, {})
+    saved = read_state(filesystem, folder, key)
+    history = History(rules, course)
+    entries = Journal(filesystem, folder if saved is None else posixpath.dirname(folder), key).read()
+    for entry in entries:
+        history.apply(entry)
+    if saved is not None:
+        state = State.from_dict(saved)
+        # With the journal, the steps of an older version of the plan are known too.
+        require_consent(state.plan, description, differences(state.plan, description) if entries else ())
+        return with_history(
+            plan._outline, resumed(rules, course, state, [plan._timeline, *history.timelines], history.outside)
+        )
+    if history.rules is None:
+        keys = journal_keys(filesystem, folder)
+        found = f"; it has journals for {keys}{suggestion(key, keys)}" if keys else ""
+        raise ValueError(
+            f"{folder} is neither a checkpoint with {file_name(key)} nor a run's folder with a journal for "
+            f"{key!r}{found}"
+        )
+    if history.latest is None:
+        raise ValueError(
+            f"the run in {folder} is not of this plan: {obstacle(describe(history.rules, {}), description)}"
+        )
+    return with_history(plan._outline, history.latest.ledger.timeline, history.known_until)
+
+
+def locate(path: str | os.PathLike[str], filesystem: Any = None) -> tuple[Any, str]:
+    """The file system that a path or a URI is in, and its place there."""
+    text = os.fspath(path)
+    if filesystem is None and "://" in text:
+        filesystem, text = fs.FileSystem.from_uri(text)
+    elif filesystem is None:
+        filesystem, text = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+    return filesystem, text.rstrip("/")

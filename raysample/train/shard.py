@@ -1,0 +1,171 @@
+"""What `ray.train.get_dataset_shard` returns for a plan."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray.train
+import ray.train.torch
+import torch
+
+from raysample import _ray_internals
+from raysample.batching.course import Course
+from raysample.loading.collation import Collation
+from raysample.loading.loader import Loader, Supply
+from raysample.loading.tickets import Cursor, Step
+from raysample.plan.differences import NO_STATE
+from raysample.plan.state import State, file_name
+from raysample.sources.recipe import open_sources
+from raysample.sources.source import Reader, Source
+from raysample.train.checkpoints import read_state
+from raysample.train.coordinator import Papers, Seat
+from raysample.train.desk import Group
+from raysample.train.link import Link, RemotePlanner
+from raysample.train.ray_style import RayStyle, loader_arguments, require_plans_batch
+
+
+class Shard:
+    """One worker's access to a plan. It resumes from the run's checkpoint by itself."""
+
+    def __init__(
+        self,
+        coordinator: Any,
+        key: str,
+        group: Group,
+        rank: int,
+        sources: Mapping[str, Source],
+        course: Course,
+        sealed_rules: bytes,
+        seconds: float,
+    ) -> None:
+        self._coordinator, self._key, self._group, self._rank = coordinator, key, group, rank
+        self._sources, self._course, self._sealed_rules, self._seconds = sources, course, sealed_rules, seconds
+        self._opened: tuple[Link, dict[str, Reader]] | None = None
+        self._resuming: ShardLoader | None = None
+        """The loader that knows where training stands."""
+        self._latest: ShardLoader | None = None
+        self._styled: tuple[Any, ShardLoader] | None = None
+
+    def loader(self, **arguments: Any) -> Loader:
+        """A loader of this worker's batches. It takes `Loader`'s arguments, but for the plan.
+
+        With `resume=True` the first one goes on from the checkpoint, and a later one from where the last one stands.
+        """
+        return self._adopt(ShardLoader(self, None, **arguments))
+
+    def iter_torch_batches(
+        self, *, dtypes: Any = None, device: Any = "auto", collate_fn: Any = None, **arguments: Any
+    ) -> Iterable[Any]:
+        """As Ray's: the rest of this epoch, as dicts of tensors. `collate_fn` takes a dict of numpy arrays."""
+        style = RayStyle.for_torch(collate_fn, dtypes)
+        return self._in_style(style, device=None if device == "auto" else device, **arguments)
+
+    def iter_batches(self, *, batch_format: str | None = "default", **arguments: Any) -> Iterable[Any]:
+        """As Ray's: the rest of this epoch, as dicts of numpy arrays, or as "pandas" or "pyarrow" tables."""
+        return self._in_style(RayStyle.for_format(batch_format), device="cpu", **arguments)
+
+    @property
+    def step(self) -> Step:
+        """What was yielded last."""
+        return self._current().step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next step."""
+        return self._current().epoch
+
+    def save(self, directory: str | os.PathLike[str]) -> Path:
+        """Write the state into a checkpoint's folder."""
+        return (self._resuming or self._current()).save(directory)
+
+    def __repr__(self) -> str:
+        return f"Shard({self._key!r}, rank={self._rank}, world_size={self._group.size})"
+
+    def _current(self) -> Loader:
+        return self._latest or self.loader()
+
+    def _adopt(self, loader: "ShardLoader") -> "ShardLoader":
+        self._latest = loader
+        if loader._resumes:
+            self._resuming = loader
+        return loader
+
+    def _in_style(self, style: RayStyle, **arguments: Any) -> Iterable[Any]:
+        """Ray's loops call for an iterator every epoch, so the loader is kept while the arguments stay the same."""
+        ours = loader_arguments(arguments)
+        if self._styled is None or self._styled[0] != (style, ours) or self._styled[1] is not self._latest:
+            self._styled = (style, ours), self._adopt(ShardLoader(self, style, **ours))
+        loader = self._styled[1]
+        if arguments.keys() & {"batch_size", "drop_last"}:
+            require_plans_batch(arguments, loader.plan, loader._cursor.position.step, loader._hand.world_size)
+        return loader
+
+    def _supply(self, resumes: bool, accept: tuple[str, ...]) -> tuple[Supply, ValueError | None]:
+        """Open the plan for a new loader. Also returns why it cannot start, unless it is given a state."""
+        checkpoint = _opening_checkpoint()
+        if self._opened is None:
+            readers, fingerprints = open_sources(self._sources)
+            filesystem, folder = _ray_internals.run_storage()
+            papers = Papers(ray.train.get_context().get_experiment_name(), filesystem, self._sealed_rules, self._course)
+            seat = Seat(folder, self._key, self._group, self._rank)
+            self._opened = Link(self._coordinator, seat, papers, fingerprints, self._seconds), readers
+        link, readers = self._opened
+        last = self._resuming if resumes and self._resuming and not self._resuming._obstacle else None
+        branch, step = (last._remote.branch, last._cursor.position.step) if last else (0, 0)
+        planner = RemotePlanner(link, self._sources, branch, step, reports=resumes)
+        obstacle = None
+        if resumes and not last:
+            state = checkpoint and read_state(checkpoint.filesystem, checkpoint.path, self._key)
+            if checkpoint and state is None and NO_STATE not in accept:
+                obstacle = ValueError(
+                    f"the checkpoint {checkpoint.path} has no {file_name(self._key)}, so there is no telling "
+                    f"which rows of {self._key!r} the model has seen. Call loader.save(directory) beside the model. "
+                    f"To go on now, pass accept={NO_STATE!r} to start this data at step 0, or resume=False if it is "
+                    "for evaluation, or call load_state_dict before the loop"
+                )
+            else:
+                planner.restore(state, accept)
+        return Supply(self._key, self._course, readers, planner), obstacle
+
+
+class ShardLoader(Loader):
+    """A `Loader` whose steps come from the coordinator."""
+
+    def __init__(self, shard: Shard, style: RayStyle | None, **arguments: Any) -> None:
+        self._style = style
+        super().__init__(shard, **arguments)  # type: ignore[arg-type]
+
+    def load_state_dict(self, state: Mapping[str, Any], *, accept: str | Iterable[str] = ()) -> None:
+        State.from_dict(state)  # None would mean "from step 0" to the coordinator.
+        super().load_state_dict(state, accept=accept)
+        self._obstacle = None
+
+    def _open(self, plan: Any) -> Supply:
+        supply, self._obstacle = plan._supply(self._resumes, self._accept)
+        self._remote: RemotePlanner = supply.planner
+        return supply  # type: ignore[no-any-return]
+
+    def _collation(self, collate_fn: Callable[[Any], Any] | None, has_tables: bool) -> Collation:
+        return self._style.collation() if self._style else super()._collation(collate_fn, has_tables)
+
+    def _default_device(self) -> Callable[[], torch.device]:
+        return _assigned_device
+
+    def _next_start(self) -> Cursor:
+        if self._obstacle:
+            raise self._obstacle
+        return super()._next_start()
+
+
+def _assigned_device() -> torch.device:
+    """Ray names a GPU for a worker that has a logical one, also where there is no CUDA."""
+    device: torch.device = ray.train.torch.get_device()
+    return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
+
+
+@cache
+def _opening_checkpoint() -> Any:
+    """Read once for all shards: later, Ray's answer depends on whether this rank has reported a checkpoint."""
+    return ray.train.get_checkpoint()
