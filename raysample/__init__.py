@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raysample.train.config import DataConfig
     from raysample.train.handle import connect
     from raysample.train.replay import replay
+    from raysample.train.start import start_ray
 
 __all__ = [
     "Change",
@@ -28,14 +29,23 @@ __all__ = [
     "Tokens",
     "connect",
     "replay",
+    "start_ray",
 ]
 
 # These need torch, pyarrow or Ray, which take seconds to import.
 _ON_DEMAND = {
     "DataConfig": "train.config",
     "Loader": "loading.loader",
+    "BlockShuffle": "order.blocks",
+    "Packed": "batching.packed",
+    "Parquet": "sources.parquet",
+    "Weighted": "order.weighted",
+    "pad": "loading.padding",
+    "read_table": "files",
+    "to_dataset": "train.export",
     "connect": "train.handle",
     "replay": "train.replay",
+    "start_ray": "train.start",
 }
 
 

@@ -1,6 +1,18 @@
 """Everything that raysample uses of Ray beyond its stable public API. tests/train/test_ray_internals.py pins it."""
 
+import os
 from typing import Any
+
+CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
+"""Unless the home folder has this file, Ray queries the clouds' metadata addresses, even with usage stats off."""
+
+
+def keep_to_loopback() -> None:
+    """Make the Ray that this process is about to start use 127.0.0.1, and not look for a route out."""
+    from ray._private import ray_constants
+
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False  # The variable is read only when Ray is imported.
 
 
 def arrow_blocks(materialized: Any) -> list[Any]:

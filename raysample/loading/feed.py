@@ -1,7 +1,7 @@
 """Pairs each prefetched batch with its ticket, and starts again when the loop wants another than the next."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _NO_BATCH = object()
 
 
 class Feed:
-    def __init__(self, tickets: Tickets, shelf: Shelf, conveyor: Conveyor, device: Callable[[], torch.device]) -> None:
+    def __init__(self, tickets: Tickets, shelf: Shelf, conveyor: Conveyor, device: torch.device) -> None:
         self.tickets = tickets
         self._shelf, self._conveyor, self._device = shelf, conveyor, device
         self._batches: Iterator[Any] | None = None
@@ -53,8 +53,8 @@ class Feed:
         self.tickets.point_at(cursor)
         self.tickets.horizon = -1
         self._issued = deque()
-        device = self._device()
-        return on_device(self._conveyor.carry(_jobs(self.tickets, self._shelf, self._issued), device), device)
+        jobs = _jobs(self.tickets, self._shelf, self._issued)
+        return on_device(self._conveyor.carry(jobs, self._device), self._device)
 
 
 def _jobs(tickets: Tickets, shelf: Shelf, issued: "deque[Ticket | Exception]") -> Iterator[Job]:

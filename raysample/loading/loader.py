@@ -17,9 +17,9 @@ from raysample.batching.course import Course
 from raysample.batching.dealing import Hand
 from raysample.batching.tokens import amount
 from raysample.loading.collation import Collation, default_collation
-from raysample.loading.conveyor import TorchConveyor, checked_arguments
+from raysample.loading.conveyor import Conveyor, TorchConveyor, checked_arguments
 from raysample.loading.feed import Feed
-from raysample.loading.fetching import Shelf
+from raysample.loading.fetching import Fetcher, Shelf
 from raysample.loading.planner import LocalPlanner, Planner
 from raysample.loading.tickets import Cursor, Step, Tickets
 from raysample.loading.transfer import own_device
@@ -107,8 +107,8 @@ class Loader:
         start = self._planner.start()
         # Only for code in DataLoader subprocesses that draws random numbers: each rank and each resume gets its own.
         seed = derive(torch.initial_seed(), "workers", self._hand.rank, start.step)
-        where = self._default_device() if device is None else partial(torch.device, device)
-        self._feed = Feed(tickets, shelf, TorchConveyor(shelf.fetcher, arguments, seed), where)
+        self._device = self._default_device() if device is None else torch.device(device)
+        self._feed = Feed(tickets, shelf, self._conveyor(shelf.fetcher, arguments, seed), self._device)
         self._go_to(start)
 
     @property
@@ -127,6 +127,11 @@ class Loader:
     def plan(self) -> Plan:
         """The plan, with the changes made so far."""
         return self._planner.plan()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches go."""
+        return self._device
 
     @property
     def seconds_waited(self) -> float:
@@ -209,8 +214,11 @@ class Loader:
     def _collation(self, collate_fn: Callable[[Any], Any] | None, has_tables: bool) -> Collation:
         return default_collation(collate_fn, has_tables)
 
-    def _default_device(self) -> Callable[[], torch.device]:
-        return own_device
+    def _conveyor(self, fetcher: Fetcher, arguments: Mapping[str, Any], seed: int) -> Conveyor:
+        return TorchConveyor(fetcher, arguments, seed)
+
+    def _default_device(self) -> torch.device:
+        return own_device()
 
     def _go_to(self, position: Position) -> None:
         self._cursor = self._home = Cursor(position)

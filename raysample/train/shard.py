@@ -150,19 +150,15 @@ class ShardLoader(Loader):
     def _collation(self, collate_fn: Callable[[Any], Any] | None, has_tables: bool) -> Collation:
         return self._style.collation() if self._style else super()._collation(collate_fn, has_tables)
 
-    def _default_device(self) -> Callable[[], torch.device]:
-        return _assigned_device
+    def _default_device(self) -> torch.device:
+        # Ray names a GPU for a worker that has a logical one, also where there is no CUDA.
+        device: torch.device = ray.train.torch.get_device()
+        return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
 
     def _next_start(self) -> Cursor:
         if self._obstacle:
             raise self._obstacle
         return super()._next_start()
-
-
-def _assigned_device() -> torch.device:
-    """Ray names a GPU for a worker that has a logical one, also where there is no CUDA."""
-    device: torch.device = ray.train.torch.get_device()
-    return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
 
 
 @cache
