@@ -12,6 +12,7 @@ from raysample.sources.recipe import Recipe
 
 if TYPE_CHECKING:
     from raysample.loading.loader import Loader
+    from raysample.ported.ported import Ported
     from raysample.train.config import DataConfig
     from raysample.train.handle import connect
     from raysample.train.replay import replay
@@ -24,6 +25,7 @@ __all__ = [
     "Loader",
     "Mix",
     "Plan",
+    "Ported",
     "Recipe",
     "Shuffle",
     "Tokens",
@@ -36,6 +38,7 @@ __all__ = [
 _ON_DEMAND = {
     "DataConfig": "train.config",
     "Loader": "loading.loader",
+    "Ported": "ported.ported",
     "BlockShuffle": "order.blocks",
     "Packed": "batching.packed",
     "Parquet": "sources.parquet",

@@ -27,12 +27,6 @@ def private_random(seed: int, number: int, worker: int, workers: int) -> np.rand
     return np.random.RandomState([seed, number, worker, workers] if number or workers else seed)
 
 
-def part(length: int, rank: int, world_size: int, worker: int, workers: int) -> range:
-    """The rows of a map-style dataset that one rank's loader worker holds."""
-    run = length // world_size
-    return range(run * rank + worker, length if rank == world_size - 1 else run * (rank + 1), max(workers, 1))
-
-
 def plain(state: Any) -> list[Any]:
     """A legacy generator's state as JSON can hold it. `set_state` takes it back as a tuple."""
     return [value.tolist() if isinstance(value, np.ndarray) else value for value in state]

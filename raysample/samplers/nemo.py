@@ -3,7 +3,6 @@
 import collections
 import copy
 import itertools
-import numbers
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,8 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from raysample.samplers import checks, draws, ranks
+from raysample.samplers.mixture import Mixture
 from raysample.samplers.passes import PassCounter
-
-_TECHNIQUES = ("temperature", "random", "round-robin")
 
 
 @dataclass
@@ -53,18 +51,12 @@ class ConcatDataset(IterableDataset[Any]):
         self.shuffle = bool(shuffle)
         self.world_size, self.global_rank = ranks.world(world_size, global_rank, ("world_size", "global_rank"))
         self.seed = None if seed is None else checks.integer("seed", seed, 0, 2**32)
-        self._sizes = [checks.length(f"datasets[{at}]", dataset) for at, dataset in enumerate(self.datasets)]
-        self.length = sum(size // (self.world_size if self.kind == "map" else 1) for size in self._sizes)
-
-        if sampling_technique not in _TECHNIQUES:
-            raise ValueError(f"sampling_technique must be one of {_TECHNIQUES}, but is {sampling_technique!r}.")
-        self._technique = sampling_technique
-        self._temperature = _temperature(sampling_temperature) if sampling_technique == "temperature" else None
-        self._probabilities = None
-        if sampling_technique == "random":
-            self._probabilities = _probabilities(sampling_probabilities, len(self.datasets))
-
-        small = [at for at, size in enumerate(self._sizes) if 0 < size < self.world_size]
+        sizes = tuple(checks.length(f"datasets[{at}]", dataset) for at, dataset in enumerate(self.datasets))
+        self.mixture = Mixture.checked(
+            sizes, self.kind, self.world_size, sampling_technique, sampling_temperature, sampling_probabilities
+        )
+        self.length = self.mixture.length
+        small = [at for at, size in enumerate(sizes) if 0 < size < self.world_size]
         if small and self.kind == "map":
             warnings.warn(
                 f"The datasets {small} have fewer rows than world_size={self.world_size}, so only the last rank "
@@ -72,7 +64,7 @@ class ConcatDataset(IterableDataset[Any]):
                 stacklevel=2,
             )
         if self.length:
-            self.shares()
+            self.mixture.shares(self.global_rank)
         self._passes = PassCounter()
         self._current: _Pass | None = None
         self._loaded: Mapping[str, Any] | None = None
@@ -106,27 +98,6 @@ class ConcatDataset(IterableDataset[Any]):
         """Makes the next pass number `epoch`, in running loader workers too."""
         self._passes.set(checks.integer("epoch", epoch, 0, 2**32))
         self._current = None
-
-    def parts(self, worker: int = 0, workers: int = 0) -> list[Any]:
-        """What this rank and loader worker hold of each dataset: a range of its rows, or all of an iterable one."""
-        if self.kind == "iterable":
-            return self.datasets
-        return [draws.part(size, self.global_rank, self.world_size, worker, workers) for size in self._sizes]
-
-    def shares(self, worker: int = 0, workers: int = 0) -> list[float] | None:
-        """In proportion to what a loader worker chooses each dataset, or None if it does so in turn."""
-        sizes = np.array([len(part) for part in self.parts(worker, workers)])
-        shares = self._probabilities
-        drawn = [at for at in range(len(sizes)) if shares is None or shares[at] > 0]
-        # An iterable dataset's len() may be an estimate, so only reading it shows that it is empty.
-        if not sizes[drawn].any() and (self.kind == "map" or self._temperature):
-            raise draws.nothing_to_draw(drawn)
-        if self._temperature:
-            powers = np.power(sizes / sizes.sum(), 1 / self._temperature)
-            if not powers.any():
-                raise ValueError(f"sampling_temperature={self._temperature} rounds every share to 0. Raise it.")
-            shares = (powers / powers.sum()).tolist()
-        return shares
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says where this process's copy stands.
@@ -171,16 +142,16 @@ class ConcatDataset(IterableDataset[Any]):
         return {
             "type": type(self).__name__,
             "kind": self.kind,
-            "lengths": list(self._sizes),
+            "lengths": list(self.mixture.sizes),
             "world_size": self.world_size,
             "shuffle": self.shuffle,
-            "sampling_technique": self._technique,
-            "sampling_temperature": self._temperature,
-            "sampling_probabilities": self._probabilities and list(self._probabilities),
+            "sampling_technique": self.mixture.technique,
+            "sampling_temperature": self.mixture.temperature,
+            "sampling_probabilities": list(self.mixture.probabilities or ()),
         }
 
     def _read(self, current: _Pass, worker: int, workers: int) -> Iterator[Any]:
-        if quota := len(range(worker, self.length, max(workers, 1))):
+        if quota := self.mixture.quota(worker, workers):
             datasets, by_row = self.datasets, self.kind == "map"
             for number, item in itertools.islice(self._open(current, worker, workers), quota - current.yielded):
                 if by_row:
@@ -195,12 +166,14 @@ class ConcatDataset(IterableDataset[Any]):
     def _open(self, current: _Pass, worker: int, workers: int) -> Iterator[tuple[int, Any]]:
         seed, loaded = self.seed, current.loaded or {}
         random: Any = np.random if seed is None else draws.private_random(seed, current.number, worker, workers)
-        parts = self.parts(worker, workers)
-        if self.shuffle and self.kind == "map":
-            parts = [draws.Shuffled(part, random) for part in parts]
+        parts: Sequence[Iterable[Any]] = self.datasets
+        if self.kind == "map":
+            rows = self.mixture.parts(self.global_rank, worker, workers)
+            parts = [draws.Shuffled(part, random) for part in rows] if self.shuffle else rows
         if "generator" in loaded and not loaded["parts"]:
             random.set_state(tuple(loaded["generator"]))
-        current.stream = draws.Draws(parts, self.shares(worker, workers), random, loaded.get("parts"))
+        shares = self.mixture.shares(self.global_rank, worker, workers)
+        current.stream = draws.Draws(parts, shares, random, loaded.get("parts"))
         if loaded.get("parts"):
             random.set_state(tuple(loaded["generator"]))
         pairs = iter(current.stream)
@@ -219,22 +192,3 @@ def _kind(datasets: Sequence[Any]) -> str:
     if len(set(kinds)) != 1:
         raise ValueError(f"datasets must be one or more, all map-style or all iterable, but they are {kinds}.")
     return kinds[0]
-
-
-def _temperature(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ValueError(f"sampling_temperature must be a positive number, but is {value!r}.")
-    return float(value)
-
-
-def _probabilities(values: Any, count: int) -> list[float]:
-    try:
-        shares = np.asarray(values, np.float64)
-    except (TypeError, ValueError):
-        shares = np.empty(0)
-    if shares.shape != (count,) or (shares < 0).any() or not 0 < shares.sum() < np.inf:
-        raise ValueError(
-            f"sampling_technique='random' needs sampling_probabilities: {count} finite numbers, none negative and "
-            f"not all 0. They are {values!r}."
-        )
-    return [float(share) for share in shares]

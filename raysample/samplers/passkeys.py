@@ -50,7 +50,7 @@ def guess(sampler: Any, dataset: Any, seed: int | None, next_epoch: int, count: 
     held = [dataset, getattr(inner, "dataset", None), getattr(inner, "data_source", None)]
     held += [value for value in getattr(inner, "__dict__", {}).values() if isinstance(value, Dataset)]
     # The real sampler is asked for the real pass, and raises then whatever is wrong with it.
-    with contextlib.suppress(Exception), _global_generators_kept():
+    with contextlib.suppress(Exception), global_generators_kept():
         twin = sampler if seed is not None else copy.deepcopy(sampler, {id(data): data for data in held})
         if hasattr(inner, "set_epoch"):
             orderer(twin).set_epoch(next_epoch)
@@ -59,7 +59,7 @@ def guess(sampler: Any, dataset: Any, seed: int | None, next_epoch: int, count: 
 
 
 @contextlib.contextmanager
-def _global_generators_kept() -> Iterator[None]:
+def global_generators_kept() -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch.distributed as dist
 
+from raysample._process import job_place, train_worker
 from raysample.samplers import checks
 
 _T = TypeVar("_T")
@@ -47,7 +47,7 @@ def virtual() -> Iterator[None]:
 def world(size: int | None, rank: int | None, names: tuple[str, str] = ("num_replicas", "rank")) -> tuple[int, int]:
     """Returns the world size and the rank, checked, and taken from the job where they are None."""
     if size is None or rank is None:
-        job_size, job_rank = _job()
+        job_rank, job_size = job_place()
         size, rank = job_size if size is None else size, job_rank if rank is None else rank
     size = checks.integer(names[0], size, 1)
     return size, checks.integer(names[1], rank, 0, size)
@@ -56,7 +56,7 @@ def world(size: int | None, rank: int | None, names: tuple[str, str] = ("num_rep
 def layout(size: int | None, rank: int | None, local_size: int | None, local_rank: int | None) -> Layout:
     """Like `world`, with the place in the node. A collective, if the ranks are those of the process group."""
     size, rank = world(size, rank)
-    worker = _train_worker()
+    worker = train_worker()
     if local_size is None:
         local_size = worker.get_local_world_size() if worker else _variable(1, "LOCAL_SIZE", "LOCAL_WORLD_SIZE")
     # Ranks compare notes before any of them raises, which would leave the others waiting.
@@ -83,27 +83,10 @@ def shared_seed(seed: int | None, must_agree: bool) -> int:
     if must_agree:
         problem = "With seed=None the ranks agree on a seed through torch.distributed, which is not initialised."
         remedy = "Pass a seed, or call init_process_group before building the sampler."
-        if _job()[0] > 1:
+        if job_place()[1] > 1:
             raise ValueError(f"{problem} {remedy}")
         warnings.warn(f"{problem} Ranks that draw different seeds repeat and miss rows. {remedy}", stacklevel=3)
     return drawn
-
-
-def _job() -> tuple[int, int]:
-    if worker := _train_worker():
-        return worker.get_world_size(), worker.get_world_rank()
-    if _has_group():
-        return dist.get_world_size(), dist.get_rank()
-    return _variable(1, "WORLD_SIZE"), _variable(0, "RANK")
-
-
-def _train_worker() -> Any:
-    """Ray Train's context, or None. A process that has not imported Ray Train is not one of its workers."""
-    train = sys.modules.get("ray.train")
-    try:
-        return train and train.get_context()
-    except (RuntimeError, DeprecationWarning):  # Ray raises the second inside a Tune trial.
-        return None
 
 
 def _variable(default: int, *names: str) -> int:

@@ -1,0 +1,107 @@
+"""Builds a sampler class for each virtual rank, finding the arguments that the plan supplies by their names."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch.utils.data
+
+from raysample import samplers
+from raysample._checks import suggestion
+from raysample.samplers import ranks as job
+from raysample.samplers.base import RowPort
+from raysample.samplers.orders import Indices, Orders, positions
+
+_RANK = ("rank", "global_rank")
+_LAYOUT = (*_RANK, "num_replicas", "world_size", "local_rank", "local_size")
+_FROM_PLAN = {
+    "seed": "pass it to the Plan",
+    "batch_size": "pass the Plan the batch of all ranks together",
+    "glb_batch_size": "pass it to the Plan as batch",
+    "dataset_len": "it is the length of the data",
+    **dict.fromkeys(_LAYOUT, "it follows from ranks and ranks_per_node"),
+}
+
+
+def parameters(cls: type) -> list[str]:
+    """The keywords that a class takes, with those that it passes on to its bases."""
+    names: list[str] = []
+    for base in cls.__mro__[:-1]:
+        if "__init__" in vars(base):
+            own = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+            names += [each.name for each in own if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+            if not any(each.kind is each.VAR_KEYWORD for each in own):
+                break
+    return list(dict.fromkeys(names))
+
+
+def check_arguments(cls: type, ranks: int, arguments: Mapping[str, Any]) -> None:
+    names = parameters(cls)
+    for name, value in arguments.items():
+        if name in _FROM_PLAN or name == "batch":
+            advice = _FROM_PLAN.get(name, "pass it to the Plan")
+            raise ValueError(f"Ported cannot take {name}={value!r}, because the plan supplies it: {advice}")
+        if name not in names and not _takes_any_keyword(cls):
+            raise ValueError(f"{cls.__name__} has no argument {name!r}{suggestion(name, names)}")
+    if ranks > 1 and not set(_RANK) & set(names):
+        raise ValueError(
+            f"{cls.__name__} has no argument called rank or global_rank, so all {ranks} ranks would get the same "
+            "rows: give it one, or pass ranks=1 and let the plan deal its batches"
+        )
+
+
+def is_known(cls: type) -> bool:
+    """Whether a class is known to be deterministic, true to its len(), and to need only the length of the data."""
+    return cls is torch.utils.data.DistributedSampler or getattr(samplers, cls.__name__, None) is cls
+
+
+@dataclass(frozen=True)
+class Binding:
+    cls: type
+    data: Any
+    length: int
+    ranks: int
+    ranks_per_node: int
+    rank_batch: int
+    arguments: Mapping[str, Any]
+
+    def build(self, rank: int, seed: int) -> Any:
+        size, local_size = self.ranks, self.ranks_per_node
+        supplied = {"local_rank": rank % local_size, "local_size": local_size}
+        if issubclass(self.cls, samplers.NaiveSampler):
+            size, rank = size // local_size, rank // local_size
+        supplied |= {"num_replicas": size, "world_size": size, "rank": rank, "global_rank": rank, "seed": seed}
+        supplied |= {"batch_size": self.rank_batch, "glb_batch_size": self.rank_batch * self.ranks}
+        supplied["dataset_len"] = self.length
+        names = parameters(self.cls)
+        keywords = {name: supplied[name] for name in names if name in supplied} | dict(self.arguments)
+        if names and names[0] not in keywords:
+            keywords[names[0]] = self.data
+        cls = _TorchOrder if self.cls is torch.utils.data.DistributedSampler else self.cls
+        try:
+            inspect.signature(cls).bind(**keywords)
+        except TypeError as error:
+            raise ValueError(f"{self.cls.__name__} cannot be built ({error}): pass Ported its arguments") from None
+        with job.virtual():
+            return cls(**keywords)
+
+
+def _takes_any_keyword(cls: type) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(cls).parameters.values())
+
+
+class _TorchOrder(RowPort):
+    """torch's `DistributedSampler`, in a form whose ranks can share one permutation."""
+
+    def __init__(
+        self, dataset: Any, num_replicas: int, rank: int, seed: int, shuffle: bool = True, drop_last: bool = False
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, shuffle, seed)
+        if drop_last:
+            self.num_samples = self._length // num_replicas
+
+    def _rows(self, orders: Orders, start: int) -> Iterator[Indices]:
+        order, step = orders.draw(self._length), self.num_replicas
+        for at in positions(self.rank + start * step, self.num_samples * step, step):
+            yield order(at % self._length)
