@@ -1,9 +1,19 @@
 """What the tests of several packages share."""
 
 import json
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import raysample as rs
+
+ROOT = Path(__file__).parent.parent
+
+
+def code_blocks(page):
+    """(whether it needs Ray, its code) for each block of Python in a page of the manual."""
+    found = re.findall(r"^```python( ray)?\n(.*?)^```$", Path(ROOT, page).read_text(), re.DOTALL | re.MULTILINE)
+    return [(bool(needs_ray), code) for needs_ray, code in found]
 
 
 def pairs(batch):
