@@ -6,22 +6,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 
 from raysample import _ray_internals
-from raysample._checks import brief, place, whole
-from raysample._process import job_place
+from raysample._checks import brief, whole
 from raysample.batching.course import Course
-from raysample.batching.dealing import Hand
 from raysample.batching.tokens import amount
+from raysample.loading import evaluation
 from raysample.loading.collation import Collation, default_collation
 from raysample.loading.conveyor import Conveyor, TorchConveyor, checked_arguments
+from raysample.loading.evaluation import EVALUATION_SECONDS
 from raysample.loading.feed import Feed
 from raysample.loading.fetching import Fetcher, Shelf
 from raysample.loading.planner import LocalPlanner, Planner
-from raysample.loading.tickets import Cursor, Step, Tickets
+from raysample.loading.tickets import Cursor, Step, Ticket, Tickets, checked_hand
 from raysample.loading.transfer import own_device
 from raysample.order.seeds import derive
 from raysample.plan import state as states
@@ -85,22 +85,13 @@ class Loader:
         collate_fn: Callable[[Any], Any] | None = None,
         **arguments: Any,
     ) -> None:
-        job_rank, job_size = job_place()
-        if rank is None and world_size not in (None, 1, job_size):
-            raise ValueError(f"world_size={world_size!r} is not the job's {job_size}, so pass this process's rank too")
-        if world_size == 1:
-            job_rank = 0
-        self._hand = Hand(
-            *place(job_rank if rank is None else rank, job_size if world_size is None else world_size),
-            None if micro_batch is None else whole("micro_batch", micro_batch, 1),
-            None if micro_tokens is None else amount("micro_tokens", micro_tokens),
-        )
+        self._hand = checked_hand(rank, world_size, micro_batch, micro_tokens)
         arguments = checked_arguments(arguments)
         self._resumes, self._accept = bool(resume), accepted_names(accept)
         self._key, self._course, readers, self._planner = self._open(plan)
         shelf = Shelf(readers, partial(self._collation, collate_fn))
         tickets = Tickets(self._planner, self._course, self._hand, shelf.expect)
-        self._step: Step | None = None
+        self._ticket: Ticket | None = None
         self._loop: object = None
         self._waited = 0.0
         self._yields: tuple[int, int] | None = None
@@ -114,9 +105,9 @@ class Loader:
     @property
     def step(self) -> Step:
         """What was yielded last."""
-        if self._step is None:
+        if self._ticket is None:
             raise RuntimeError("loader.step describes the batch that was yielded last, and none has been yet")
-        return self._step
+        return self._ticket.step
 
     @property
     def epoch(self) -> int:
@@ -155,6 +146,22 @@ class Loader:
         if _ray_internals.is_device_wrapper(sys._getframe(1).f_locals.get("self")):
             raise ValueError(_ALREADY_PREPARED)
         return self._rest_of_epoch()
+
+    def reduce(self, metric: Callable[[Any], Any], *, timeout: float = EVALUATION_SECONDS) -> Any:
+        """Run one pass, and return the `.mean`, `.total`, `.count` and `.by_source` of a metric over all ranks' rows.
+
+        `metric(batch)` gives a number for each row, or a pair (sums, counts) of those for a mean over tokens. If it
+        gives a dict, so does this. It is called on filler too, which does not count. Sums are exact, so the layout does
+        not change them. All ranks must call this, and finish within `timeout` seconds of each other.
+        """
+        return evaluation.reduce(self._pass(timeout), metric)
+
+    def gather(self, predict: Callable[[Any], Any], *, timeout: float = EVALUATION_SECONDS) -> Any:
+        """Run one pass as `reduce` does, and return the predictions of all ranks in dataset order, on the CPU.
+
+        `predict(batch)` gives a tensor, an array or a list with an entry for each row, or a dict or tuple of those.
+        """
+        return evaluation.gather(self._pass(timeout), predict)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. If the next step is in that epoch already, nothing moves: a resume stands."""
@@ -238,7 +245,7 @@ class Loader:
             began = time.perf_counter()
             ticket, batch = self._feed.take(self._cursor)
             self._waited += time.perf_counter() - began
-            self._step, self._cursor = ticket.step, ticket.after
+            self._ticket, self._cursor = ticket, ticket.after
             if ticket.step.sync:
                 self._planner.note(ticket.after.position, self._waited)
             yield batch
@@ -246,6 +253,11 @@ class Loader:
                 return
             if self._loop is not loop:
                 raise RuntimeError("another loop over this loader began inside this one: give it a loader of its own")
+
+    def _pass(self, timeout: float) -> evaluation.Pass:
+        batches = ((cast(Ticket, self._ticket), batch) for batch in self._rest_of_epoch())
+        start = self._next_start().position
+        return evaluation.Pass(batches, self.plan, start, self._hand, amount("timeout", timeout))
 
     def _change(self, request: Request, timeout: float) -> int:
         self._next_start()

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raysample._arrays import Ints
+from raysample._checks import place, whole
+from raysample._process import job_place
 from raysample.batching.batch import Batch
 from raysample.batching.course import Course
 from raysample.batching.dealing import Hand, MicroBatch, micro_batches
+from raysample.batching.tokens import amount
 from raysample.loading.planner import Planner
 from raysample.plan.lease import Position, Run, expand
 
@@ -55,6 +58,22 @@ class Ticket(NamedTuple):
     seed: int
     after: Cursor
     """The micro-batch that comes next."""
+
+
+def checked_hand(
+    rank: int | None, world_size: int | None, micro_batch: int | None, micro_tokens: int | float | None
+) -> Hand:
+    """From a loader's arguments. The place that they leave open is this process's in its job."""
+    job_rank, job_size = job_place()
+    if rank is None and world_size not in (None, 1, job_size):
+        raise ValueError(f"world_size={world_size!r} is not the job's {job_size}, so pass this process's rank too")
+    if world_size == 1:
+        job_rank = 0
+    return Hand(
+        *place(job_rank if rank is None else rank, job_size if world_size is None else world_size),
+        None if micro_batch is None else whole("micro_batch", micro_batch, 1),
+        None if micro_tokens is None else amount("micro_tokens", micro_tokens),
+    )
 
 
 class Tickets:

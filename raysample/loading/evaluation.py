@@ -1,0 +1,235 @@
+"""One pass over a plan, with a function's results on the real rows of all ranks put together."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from raysample._arrays import Array, Ints
+from raysample._checks import brief
+from raysample.batching.batch import Batch, joined
+from raysample.batching.dealing import Hand
+from raysample.loading.exchange import exchange, require_group
+from raysample.loading.sums import ExactSum
+from raysample.loading.tickets import Ticket
+from raysample.loading.transfer import map_tensors
+from raysample.order.seeds import derive_each
+from raysample.plan.lease import Position, position_from
+from raysample.plan.plan import Plan
+from raysample.plan.state import describe
+from raysample.plan.timeline import UnknownPastError
+from raysample.sources.fingerprint import digest
+from raysample.sources.groups import group
+
+EVALUATION_SECONDS = 600
+"""How long a rank that has finished its pass waits for the others."""
+
+_UNNAMED = None
+"""The name of a metric that is not a dict."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A metric over the real rows of all ranks.
+
+    Attributes:
+        mean: `total` / `count`, rounded once. NaN if the count is 0.
+        total: The sum of the values.
+        count: How many rows there were, or the sum of the counts that the metric gave.
+        by_source: The same for each source that had rows, by name.
+    """
+
+    mean: float
+    total: int | float
+    count: int | float
+    by_source: dict[str, "Reduction"] = field(default_factory=dict)
+
+
+class Pass(NamedTuple):
+    """One rank's part of an epoch, yet to be run."""
+
+    batches: Iterable[tuple[Ticket, Any]]
+    plan: Plan
+    start: Position
+    hand: Hand
+    timeout: float
+
+
+def reduce(run: Pass, metric: Callable[[Any], Any]) -> Any:
+    """A `Reduction`, or a dict of them if `metric` gives a dict."""
+    own: dict[tuple[Any, int], tuple[ExactSum, ExactSum]] = {}
+    seen = _Seen()
+    for rows, output in _real_outputs(run, metric, seen):
+        sources = group(rows.source)[0]
+        for name, value in output.items() if isinstance(output, Mapping) else [(_UNNAMED, output)]:
+            sums, counts = _terms(name, value, len(rows))
+            for source, where in sources:
+                total, count = own.get((name, source), (ExactSum(), ExactSum()))
+                own[name, source] = total + ExactSum.of(sums[where]), count + ExactSum.of(counts[where])
+
+    found: dict[Any, dict[int, list[tuple[ExactSum, ExactSum]]]] = defaultdict(lambda: defaultdict(list))
+    for theirs in _of_all_ranks(run, "reduce", own, seen):
+        for (name, source), pair in theirs.items():
+            found[name][source].append(pair)
+    results = {}
+    for name, pairs in found.items():
+        by_source = {run.plan.names[source]: _reduction(pairs[source], {}) for source in sorted(pairs)}
+        results[name] = _reduction([pair for some in pairs.values() for pair in some], by_source)
+    if _UNNAMED in results and len(results) > 1:
+        raise ValueError("the metric gave a dict for some batches and not for others: give the same kind for all")
+    return results.get(_UNNAMED, results)
+
+
+def gather(run: Pass, predict: Callable[[Any], Any]) -> Any:
+    """What `predict` gives for a batch, for all rows, in the order of the sources and their rows."""
+    seen = _Seen()
+    own = [(rows, _kept(output, len(rows))) for rows, output in _real_outputs(run, predict, seen)]
+    batches, outputs = zip(
+        *(pair for theirs in _of_all_ranks(run, "gather", own, seen) for pair in theirs), strict=True
+    )
+    rows = joined(batches)
+    within = () if rows.offset is None else (rows.offset,)
+    return _in_order(outputs, np.lexsort((*within, rows.draw, rows.index, rows.source)))
+
+
+class _Seen:
+    """For each source, how many rows a rank has had, and a sum of their hashes."""
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = defaultdict(int)
+        self.hashes: dict[int, int] = defaultdict(int)
+
+    def add(self, rows: Batch) -> None:
+        if rows.offset is not None:
+            rows = rows.take(np.flatnonzero(rows.offset == 0))
+        for source, where in group(rows.source)[0]:
+            self.counts[source] += len(where)
+            self.hashes[source] += _hash_of(rows.index[where])
+
+
+def _hash_of(rows: Ints) -> int:
+    return int(derive_each(0, rows).sum())
+
+
+def _real_outputs(run: Pass, function: Callable[[Any], Any], seen: _Seen) -> Iterator[tuple[Batch, Any]]:
+    require_group(run.hand)
+    _require_whole_epoch(run)
+    for ticket, batch in run.batches:
+        # On filler too: the function may hold a collective, which the other ranks are in.
+        output = function(batch)
+        if ticket.step.mask.all():
+            seen.add(ticket.rows)
+            yield ticket.rows, output
+
+
+def _require_whole_epoch(run: Pass) -> None:
+    timeline, (step, epoch) = run.plan._timeline, run.start
+    try:
+        is_whole = position_from(timeline, timeline.first_step(epoch)).step == step
+    except UnknownPastError:
+        is_whole = False
+    if not is_whole:
+        raise RuntimeError(
+            f"this loader stands at step {step}, inside epoch {epoch}, so a pass would leave rows out: "
+            "evaluate with a loader that has resume=False"
+        )
+
+
+def _of_all_ranks(run: Pass, verb: str, own: Any, seen: _Seen) -> list[Any]:
+    rules = digest(describe(run.plan._outline.rules, {}))
+    subject = f"{verb} from step {run.start.step} of {run.plan!r} (digest {rules})"
+    parts, seens = zip(*exchange((own, seen), subject, run.hand, run.timeout), strict=True)
+    for number, (name, source) in enumerate(run.plan._outline.sources.items()):
+        count, length = sum(each.counts[number] for each in seens), source.length
+        chunks = (np.arange(start, min(start + 2**20, length)) for start in range(0, length, 2**20))
+        if count != length or (sum(each.hashes[number] for each in seens) - sum(map(_hash_of, chunks))) % 2**64:
+            warnings.warn(
+                f"this pass did not hold every row of source {name!r} once ({count:,} draws of {length:,} rows): "
+                "for that, evaluate a plan with no weights, drop_last or skipped steps",
+                stacklevel=4,
+            )
+            break
+    return list(parts)
+
+
+def _terms(name: Any, value: Any, rows: int) -> tuple[Array, Array]:
+    what = "the metric" if name is _UNNAMED else f"metric {name!r}"
+    if isinstance(value, tuple) and len(value) == 2:
+        return _numbers(f"the sums of {what}", value[0], rows), _numbers(f"the counts of {what}", value[1], rows)
+    return _numbers(what, value, rows), np.ones(rows, np.int64)
+
+
+def _numbers(what: str, value: Any, rows: int) -> Array:
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().cpu()
+        return tensor.double() if tensor.is_floating_point() else tensor  # numpy has no bfloat16.
+
+    try:
+        numbers = np.asarray(map_tensors(value, widened))
+    except ValueError:  # Ragged.
+        numbers = np.asarray(None)
+    if numbers.shape != (rows,) or numbers.dtype.kind not in "biuf":
+        found = brief(value) if numbers.dtype == object else f"{numbers.dtype} of shape {numbers.shape}"
+        raise ValueError(
+            f"{what} must be a number for each of the batch's {rows} rows, not {found}: "
+            "compute a loss with reduction='none', and for a mean over tokens give each row's (sums, counts)"
+        )
+    return numbers
+
+
+def _reduction(pairs: Sequence[tuple[ExactSum, ExactSum]], by_source: dict[str, Reduction]) -> Reduction:
+    total, count = (sum(terms, ExactSum()) for terms in zip(*pairs, strict=True))
+    return Reduction(total.over(count), total.value(), count.value(), by_source)
+
+
+def _kept(output: Any, rows: int) -> Any:
+    """A copy on the CPU: the model may reuse its buffers, and a view would be sent with all that it is a view of."""
+    if isinstance(output, Mapping):
+        return {name: _kept(value, rows) for name, value in output.items()}
+    if isinstance(output, tuple):
+        return tuple(_kept(value, rows) for value in output)
+    if not isinstance(output, list | np.ndarray | torch.Tensor) or _shape(output)[:1] != (rows,):
+        found = f"shape {_shape(output)}" if isinstance(output, list | np.ndarray | torch.Tensor) else brief(output)
+        raise ValueError(
+            f"predict must give a tensor, an array or a list with an entry for each of the batch's {rows} rows, "
+            f"or a dict or tuple of those, not {found}"
+        )
+    if isinstance(output, np.ndarray):
+        return output.copy()
+    return map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True))
+
+
+def _shape(output: Any) -> tuple[int, ...]:
+    return (len(output),) if isinstance(output, list) else tuple(output.shape)
+
+
+def _form(output: Any) -> str:
+    """What must be the same for all batches."""
+    if isinstance(output, dict):
+        return f"a dict of {sorted(output, key=str)}"
+    if isinstance(output, tuple):
+        return f"a tuple of {len(output)}"
+    return (
+        "a list" if isinstance(output, list) else f"a {type(output).__name__} with rows of shape {_shape(output)[1:]}"
+    )
+
+
+def _in_order(outputs: Sequence[Any], order: Ints) -> Any:
+    first = outputs[0]
+    if len(forms := sorted(set(map(_form, outputs)))) > 1:
+        raise ValueError(
+            f"predict gave {forms[0]} for one batch and {forms[1]} for another: "
+            "if rows differ in length, give a list of them, each without its padding"
+        )
+    if isinstance(first, dict):
+        return {name: _in_order([output[name] for output in outputs], order) for name in first}
+    if isinstance(first, tuple):
+        return tuple(_in_order(column, order) for column in zip(*outputs, strict=True))
+    if isinstance(first, list):
+        entries = [entry for output in outputs for entry in output]
+        return [entries[position] for position in order.tolist()]
+    return np.concatenate(outputs)[order] if isinstance(first, np.ndarray) else torch.cat(list(outputs))[order]
