@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raysample._arrays import Ints
-from raysample.batching.batch import Batch, joined
+from raysample._arrays import Array, Ints
+from raysample.batching.batch import Batch, joined, pack_bounds
+from raysample.order.seeds import derive
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,10 @@ class Hand:
 
 @dataclass(frozen=True)
 class Shares:
-    """One rank's part of some steps. All but `rows` have an element for each step."""
+    """One rank's part of some steps. All but `rows` and `bounds` have an element for each step.
+
+    Where samples are packed, `counts` and `widest` count packed rows.
+    """
 
     rows: Batch
     """The parts end to end. Where a step has no row for this rank, it holds one of another rank's as filler."""
@@ -42,6 +46,10 @@ class Shares:
     tokens: list[float]
     """Their lengths together, or 0 if they have none."""
     longest: list[float]
+    targets: list[float] | None = None
+    """Their lengths together, without the first token of each."""
+    bounds: Ints | None = None
+    """If samples are packed: where each packed row begins in `rows`, and where the last ends."""
 
 
 class MicroBatch(NamedTuple):
@@ -53,6 +61,7 @@ class MicroBatch(NamedTuple):
     is_filler: bool
     loss_scale: float
     token_scale: float
+    target_scale: float
 
 
 def even_slice(size: Any, part: int, parts: int) -> tuple[Any, Any]:
@@ -64,20 +73,32 @@ def even_slice(size: Any, part: int, parts: int) -> tuple[Any, Any]:
 
 def shares_of(batches: Iterable[Batch], rank: int, world_size: int) -> Shares:
     """Take one rank's slice of each global batch."""
-    slices, facts, tokens, longest = [], [], [], []
+    slices, facts, tokens, longest, targets, pack_sizes = [], [], [], [], [], []
     for batch in batches:
-        size = len(batch)
+        bounds = None if batch.pack is None else pack_bounds(batch.pack)
+        size = len(batch) if bounds is None else len(bounds) - 1
         if batch.cuts and (len(batch.cuts) - 1) % world_size == 0:
             cuts = batch.cuts[:: (len(batch.cuts) - 1) // world_size]
             start, count, widest = cuts[rank], cuts[rank + 1] - cuts[rank], int(np.diff(cuts).max())
-        else:
+        elif batch.length is None:
             (start, count), widest = even_slice(size, rank, world_size), -(-size // world_size)
-        slices.append(batch.take(slice(start, start + count) if count else np.array([rank % size])))
-        facts.append((count, widest, size))
+        else:
+            # A step of long rows has few, so one more is much work. The ranks that get it change from step to step.
+            phase = derive(batch.draw.item(0), size) % world_size
+            start, widest = (rank * size + phase) // world_size, -(-size // world_size)
+            count = ((rank + 1) * size + phase) // world_size - start
+        start, stop = (start, start + count) if count else (rank % size, rank % size + 1)
+        if bounds is not None:
+            pack_sizes.append(np.diff(bounds[start : stop + 1]))
+            start, stop = bounds[start], bounds[stop]
+        slices.append(batch.take(slice(start, stop)))
+        facts.append((count, widest, len(batch)))
         tokens.append(0 if batch.length is None else batch.length.sum().item())
         longest.append(0 if batch.length is None else batch.length.max().item())
+        targets.append(0 if batch.length is None else _targets(batch.length))
     counts, widests, sizes = np.array(facts).T
-    return Shares(joined(slices), counts, widests, sizes, tokens, longest)
+    bounds = np.concatenate([[0], *pack_sizes]).cumsum() if pack_sizes else None
+    return Shares(joined(slices), counts, widests, sizes, tokens, longest, targets, bounds)
 
 
 def micro_batches(shares: Shares, hand: Hand) -> Iterator[MicroBatch]:
@@ -92,9 +113,19 @@ def micro_batches(shares: Shares, hand: Hand) -> Iterator[MicroBatch]:
         parts, tokens = hand.parts(widest, shares.longest[turn]), shares.tokens[turn]
         for part in range(parts):
             start, count = even_slice(held, part, parts)
-            rows = shares.rows.take(slice(first + start, first + start + count) if count else slice(first, first + 1))
-            loss_scale = token_scale = count * hand.world_size / size
+            start, stop = (first + start, first + start + count) if count else (first, first + 1)
+            if shares.bounds is not None:
+                start, stop = shares.bounds.item(start), shares.bounds.item(stop)
+            rows = shares.rows.take(slice(start, stop))
+            loss_scale = token_scale = target_scale = (stop - start) * hand.world_size / size if count else 0.0
             if count and tokens and rows.length is not None:
-                token_scale = rows.length.sum().item() * hand.world_size / tokens
-            yield MicroBatch(turn, part, part == parts - 1, rows, not count, loss_scale, token_scale)
+                token_scale = target_scale = rows.length.sum().item() * hand.world_size / tokens
+                if shares.targets and shares.targets[turn]:
+                    target_scale = _targets(rows.length) * hand.world_size / shares.targets[turn]
+            yield MicroBatch(turn, part, part == parts - 1, rows, not count, loss_scale, token_scale, target_scale)
         first += max(held, 1)
+
+
+def _targets(lengths: Array) -> float:
+    total: float = np.maximum(lengths - 1, 0).sum().item()
+    return total

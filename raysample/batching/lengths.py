@@ -13,7 +13,7 @@ from raysample.sources.fingerprint import digest
 from raysample.sources.source import Source
 
 _LONGEST = 2**31 - 1
-_TICKS = 2**20
+_TICKS = 2**40
 """Lengths that are not whole are added up in this many parts to 1, which gives the same sum on any machine."""
 _CHUNK = 2**20
 
@@ -58,13 +58,6 @@ class Lengths:
         number = self.names.index(name)
         return self.values[self.starts[number] : self.starts[number + 1]]
 
-    def total(self, name: str) -> Fraction:
-        values = self.of_source(name)
-        if values.dtype.kind == "i":
-            return Fraction(int(values.sum(dtype=np.int64)))
-        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
-        return Fraction(sum(int(np.rint(chunk * _TICKS).astype(np.int64).sum()) for chunk in chunks), _TICKS)
-
     def digest(self, name: str) -> str:
         values = self.of_source(name)
         return digest(
@@ -76,6 +69,18 @@ class Lengths:
         position = int(self.values.argmax())
         number = int(np.searchsorted(self.starts, position, side="right")) - 1
         return self.names[number], position - int(self.starts[number]), self.values[position].item()
+
+
+def exact_total(lengths: Array) -> Fraction:
+    """Their sum, which is the same on any machine."""
+    if lengths.dtype.kind == "i":
+        return Fraction(int(lengths.sum(dtype=np.int64)))
+    units = ticks = 0
+    for start in range(0, len(lengths), _CHUNK):
+        parts, wholes = np.modf(lengths[start : start + _CHUNK])
+        units += int(wholes.astype(np.int64).sum())
+        ticks += int(np.rint(parts * _TICKS).astype(np.int64).sum())
+    return units + Fraction(ticks, _TICKS)
 
 
 def _checked(given: Any, source: Source) -> Array:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raysample._arrays import Ints
-from raysample._checks import brief, whole
+from raysample._arrays import Array, Ints
+from raysample._checks import LARGEST, brief, whole
 from raysample.batching.batch import Batch
 
 LARGEST_WINDOW = 2**24
@@ -22,27 +22,34 @@ class Tokens:
         budget: In the unit of the lengths, which may be tokens, seconds or anything else.
         lengths: An array with the length of each row; the name of a column that holds it, or holds the lists, texts
             or bytes themselves; or, for a mix, a dict with one of those for each source.
-        window: The most draws that are sorted together. More of them pad less, and take longer to plan.
+        window: The most draws that are sorted together. More of them pad less, take longer to plan, and make a change
+            wait longer. By default 65,536, or more if those would make fewer than 64 steps.
         too_long: Whether to "refuse" a plan with a row that exceeds the budget, or give such a row a step "alone".
     """
 
     budget: int | float
     lengths: Any
     _: KW_ONLY
-    window: int = 65_536
+    window: int | None = None
     too_long: Literal["refuse", "alone"] = "refuse"
 
     def __post_init__(self) -> None:
-        vars(self).update(budget=amount("budget", self.budget), window=whole("window", self.window, 1, LARGEST_WINDOW))
+        vars(self).update(budget=amount("budget", self.budget), window=checked_window(self.window))
         if self.too_long not in ("refuse", "alone"):
             raise ValueError(f"too_long must be 'refuse' or 'alone', not {brief(self.too_long)}")
 
 
+def checked_window(window: Any) -> int | None:
+    return None if window is None else whole("window", window, 1, LARGEST_WINDOW)
+
+
 def amount(name: str, value: Any) -> int | float:
-    """A positive, finite number, as an int if it is whole."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive number, not {brief(value)}")
-    return int(float(value)) if float(value).is_integer() else float(value)
+    """A positive number that fits an int64, as an int if it is whole."""
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    is_number = isinstance(number, Real) and not isinstance(number, bool)
+    if not (is_number and 0 < number <= LARGEST):
+        raise ValueError(f"{name} must be a positive number up to 2^62, not {brief(value)}")
+    return int(number) if number == int(number) else float(number)
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,14 @@ class SimilarLengths:
                 "raise the budget, shorten the row, or pass too_long='alone' to give such rows a step each"
             )
 
-    def group(self, draws: Batch, size: int | float, *, by_source: bool) -> tuple[Batch, Ints]:
+    def capacity(self, size: int | float) -> int | float:
+        return size
+
+    def usable(self, lengths: Array, size: int | float) -> int:
+        return len(lengths)
+
+    def group(self, draws: Batch, size: int | float, kinds: Ints, key: int) -> tuple[Batch, Ints]:
         assert draws.length is not None
-        kinds = draws.source if by_source else np.zeros_like(draws.source)
         order = np.lexsort((-draws.length, kinds))
         # Empty rows count as the shortest that is not, or there would be no end to how many fit.
         shortest = draws.length.min(where=draws.length > 0, initial=math.ceil(size))

@@ -9,7 +9,11 @@ import numpy as np
 
 from raysample._arrays import Ints
 from raysample.batching.batch import Batch
-from raysample.loading.collation import Collation, Part
+from raysample.batching.course import Course
+from raysample.batching.windowed import packing_of
+from raysample.loading.collation import BySample, Collation, Part
+from raysample.loading.packing import Packer
+from raysample.loading.seeding import borrowed_generators, read_seeded, seed_collation
 from raysample.sources.groups import group
 from raysample.sources.source import Reader, RemoteReader, TableReader
 
@@ -30,19 +34,36 @@ class Fetcher:
     """None where the rows come with the job."""
     tables: frozenset[int]
     collation: Collation
+    packer: Packer | None = None
+    """If the plan is `Packed`, this makes the batch of the list of samples that `collation` gives."""
+    seeds_samples: bool = False
 
     def __getitem__(self, job: Job) -> Any:
+        if not self.seeds_samples:
+            return self._fetch(job)
+        with borrowed_generators():
+            return self._fetch(job)
+
+    def _fetch(self, job: Job) -> Any:
         groups, order = _by_source(job.rows, len(self.names))
         parts = []
         for source, where in groups:
-            reader = self.readers[source]
-            rows = job.ready[source] if reader is None else _read(reader, job.rows.index[where], self.collation)
-            parts.append(Part(self.names[source], source in self.tables, rows))
-        return self.collation(parts, order)
+            name, reader, is_table = self.names[source], self.readers[source], source in self.tables
+            if reader is None:
+                rows = job.ready[source]
+            elif self.seeds_samples and not is_table:  # A table runs no code of the user's.
+                rows = read_seeded(name, reader, job.rows.index[where], job.seed, job.rows.draw[where])
+            else:
+                rows = _read(reader, job.rows.index[where], self.collation)
+            parts.append(Part(name, is_table, rows))
+        if self.seeds_samples:
+            seed_collation(job.seed, self.names[job.rows.source[0]], job.rows.draw.item(0))
+        batch = self.collation(parts, order)
+        return batch if self.packer is None else self.packer(batch, job.rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For spawned subprocesses. In a Ray worker, classes of the driver's script exist by value only."""
-        fields = (self.names, self.readers, self.tables, self.collation)
+        fields = (self.names, self.readers, self.tables, self.collation, self.packer, self.seeds_samples)
         if (cloudpickle := sys.modules.get("ray.cloudpickle")) and sys.modules["ray"].is_initialized():
             return _unpickle, (cloudpickle.dumps(fields),)
         return Fetcher, fields
@@ -51,12 +72,21 @@ class Fetcher:
 class Shelf:
     """A plan's open sources, in the training process."""
 
-    def __init__(self, readers: Mapping[str, Reader], make_collation: Callable[[bool], Collation]) -> None:
+    def __init__(
+        self,
+        readers: Mapping[str, Reader],
+        make_collation: Callable[[bool], Collation],
+        course: Course,
+        seeds_samples: bool,
+    ) -> None:
         numbered = list(enumerate(readers.values()))
         self._remote = {source: reader for source, reader in numbered if isinstance(reader, RemoteReader)}
         tables = frozenset(source for source, reader in numbered if isinstance(reader, TableReader))
         local = tuple(None if source in self._remote else reader for source, reader in numbered)
-        self.fetcher = Fetcher(tuple(readers), local, tables, make_collation(bool(tables)))
+        # Packed rows are columns of numbers, as a table's rows are, whatever their documents were.
+        packer = Packer(*packing, make_collation(True)) if (packing := packing_of(course)) else None
+        collation = BySample(list) if packer else make_collation(bool(tables))
+        self.fetcher = Fetcher(tuple(readers), local, tables, collation, packer, seeds_samples)
 
     def expect(self, rows: Batch) -> None:
         for source, where in self._remote_groups(rows):

@@ -62,12 +62,15 @@ class Loader:
         rank: This process's place among those that share each batch. By default, its place in the job.
         world_size: How many they are. Ranks that form one replica of the model pass the same rank.
         micro_batch: The most rows in one forward pass. A rank's part of a step comes in as many pieces as it takes.
-        micro_tokens: The same as a padded size, for a plan whose batch counts tokens.
+        micro_tokens: The same as a padded size, for a plan whose batch is `Tokens` or `Packed`.
         resume: If False, every loop starts at step 0, or at the epoch given to `set_epoch`. For evaluation.
         accept: Names of the differences that a loaded state may have from this plan, such as "weights".
         device: Where batches go. By default to this process's GPU, if it has one.
         collate_fn: As torch's: it takes a list of samples, and a table's row is a dict. By default tables arrive as a
-            dict of tensors, and other sources as torch's `default_collate` makes them.
+            dict of tensors, and other sources as torch's `default_collate` makes them. Under `Packed` it takes a list
+            of packed rows, each a list of documents.
+        seed_samples: Seed torch's, numpy's and Python's generators for each sample, from the plan, so that random
+            augmentation is the same on any layout and after a resume. The trainer's own draws are not disturbed.
         **arguments: For the DataLoader, such as `num_workers`. Those that would break the order are refused.
     """
 
@@ -83,13 +86,14 @@ class Loader:
         accept: str | Iterable[str] = (),
         device: torch.device | str | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        seed_samples: bool = False,
         **arguments: Any,
     ) -> None:
         self._hand = checked_hand(rank, world_size, micro_batch, micro_tokens)
         arguments = checked_arguments(arguments)
         self._resumes, self._accept = bool(resume), accepted_names(accept)
         self._key, self._course, readers, self._planner = self._open(plan)
-        shelf = Shelf(readers, partial(self._collation, collate_fn))
+        shelf = Shelf(readers, partial(self._collation, collate_fn), self._course, bool(seed_samples))
         tickets = Tickets(self._planner, self._course, self._hand, shelf.expect)
         self._ticket: Ticket | None = None
         self._loop: object = None

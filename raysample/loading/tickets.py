@@ -14,6 +14,7 @@ from raysample.batching.batch import Batch
 from raysample.batching.course import Course
 from raysample.batching.dealing import Hand, MicroBatch, micro_batches
 from raysample.batching.tokens import amount
+from raysample.batching.windowed import WindowedCourse
 from raysample.loading.planner import Planner
 from raysample.plan.lease import Position, Run, expand
 
@@ -30,6 +31,7 @@ class Step:
         mask: False for filler, which a rank gets in place of an empty micro-batch.
         loss_scale: Times a mean loss over these rows, it makes DDP's gradient that of the mean over the global batch.
         token_scale: The same for a mean over tokens. Without lengths, all rows count as equally long.
+        target_scale: The same for a mean over all tokens but each sample's first, as a next-token loss is.
         sync: Whether this is the step's last micro-batch, after which the optimizer steps.
         ends_epoch: Whether it is also the epoch's last.
     """
@@ -41,6 +43,7 @@ class Step:
     mask: NDArray[np.bool_]
     loss_scale: float
     token_scale: float
+    target_scale: float
     sync: bool
     ends_epoch: bool
 
@@ -80,6 +83,11 @@ class Tickets:
     """An endless iterator of tickets, which can be pointed at any micro-batch."""
 
     def __init__(self, planner: Planner, course: Course, hand: Hand, expect: Callable[[Batch], None]) -> None:
+        if hand.micro_tokens and not isinstance(course, WindowedCourse):
+            raise ValueError(
+                f"micro_tokens={hand.micro_tokens} needs lengths, which only a batch of Tokens or Packed has: "
+                "cap a forward pass with micro_batch instead"
+            )
         self._planner, self._course, self._hand, self._expect = planner, course, hand, expect
         self._stream: Iterator[Ticket] | None = None
         self.cursor = Cursor(Position(0, 0))
@@ -148,6 +156,7 @@ class Tickets:
             np.full(len(rows), not micro.is_filler),
             micro.loss_scale,
             micro.token_scale,
+            micro.target_scale,
             micro.is_last,
             ends_run and run.after.epoch != epoch,
         )

@@ -84,14 +84,19 @@ def opening_weights(mix: Mix, sizes: Mapping[str, int]) -> Weights:
     return mix._weights or tempered(sizes, mix._temperature)
 
 
-def epoch_length(mix: Mix, weights: Weights) -> int:
-    """Draws in an epoch, given the opening weights in rows."""
+def epoch_length(mix: Mix, weights: Weights, stride: int = 1) -> int:
+    """Draws in an epoch, given the opening weights in rows, and the draws that a source gives in a row."""
     lengths = {name: order.walk.length for name, order in mix.orders.items()}
     if mix.epoch is None or isinstance(mix.epoch, int):
         return whole("the length of the mix's epoch", mix.epoch or sum(lengths.values()), 1)
-    start, enough = Blend.start(weights), any if mix.epoch == "first" else all
+    start, enough = Blend.start(weights, stride), any if mix.epoch == "first" else all
 
     def is_over(turns: int) -> bool:
         return enough(drawn >= lengths[name] for name, drawn in start.after(turns).drawn().items() if weights[name])
 
-    return bisect_left(range(LARGEST), True, key=is_over)
+    turns = bisect_left(range(LARGEST // stride), True, key=is_over)
+    if not is_over(turns):
+        raise ValueError(
+            f"with epoch={mix.epoch!r} and these weights, an epoch would exceed {LARGEST:,} draws: give it a number"
+        )
+    return turns * stride

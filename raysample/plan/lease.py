@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from raysample.batching.course import Course, Mark
 from raysample.batching.dealing import Hand, Shares
+from raysample.batching.windowed import WindowedCourse
 from raysample.order.blend import REACH
 from raysample.order.permutation import CHUNK
 from raysample.plan.timeline import Timeline
+
+_WINDOWED_STEPS = 32
 
 
 class Position(NamedTuple):
@@ -51,7 +54,9 @@ def epoch_runs(timeline: Timeline, epoch: int) -> Iterator[Run]:
 def expand(course: Course, run: Run, rank: int, world_size: int, first: int = CHUNK) -> Iterator[tuple[range, Shares]]:
     """A rank's rows for a run, a few steps at a time: `first` steps, then more and more up to a chunk of rows."""
     batch = max(1, int(run.mark.tuning.batch))
-    most = max(1, min(CHUNK // -(-batch // world_size), REACH // batch - 1))
+    # A batch that does not count rows says nothing of how many a step has, and its window is planned already.
+    most = _WINDOWED_STEPS if isinstance(course, WindowedCourse) else CHUNK // -(-batch // world_size)
+    most = max(1, min(most, REACH // batch - 1))
     steps, count = run.steps, min(first, most)
     while steps:
         yield steps[:count], course.shares(run.mark, steps[:count], rank, world_size)

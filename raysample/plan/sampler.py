@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from raysample._checks import LARGEST, whole
+from raysample.batching.windowed import packing_of
 from raysample.plan.lease import epoch_runs, expand
 from raysample.plan.timeline import Timeline
 
@@ -18,6 +19,11 @@ class PlanSampler:
     """
 
     def __init__(self, timeline: Timeline, lengths: list[int], rank: int, world_size: int) -> None:
+        if packing_of(timeline.course):
+            raise ValueError(
+                "a Packed plan has no sampler, because a list of rows cannot say how they are split and packed: "
+                "use a Loader"
+            )
         self.rank = rank
         self.world_size = world_size
         self.epoch = 0

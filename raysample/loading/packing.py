@@ -1,0 +1,119 @@
+"""Lays the documents of a `Packed` plan into their rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from raysample._arrays import Array, Ints
+from raysample._checks import brief
+from raysample.batching.batch import Batch, pack_bounds
+from raysample.batching.lengths import Lengths
+from raysample.batching.packed import Packing
+from raysample.loading.collation import ByColumn, BySample, Collation
+from raysample.loading.padding import IGNORED, as_array
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Makes a batch of whole documents, one for each piece.
+
+    A collation by sample is given a list of packed rows, each a list of pieces. One by column is given `_columns`.
+    """
+
+    packing: Packing
+    lengths: Lengths
+    collation: Collation
+
+    def __post_init__(self) -> None:
+        if self.collation.takes_arrow:
+            raise ValueError("a Packed batch is not a table, since its cu_seqlens are not by row: take it as numpy")
+
+    def __call__(self, documents: Sequence[Any], rows: Batch) -> Any:
+        assert rows.length is not None and rows.offset is not None and rows.pack is not None  # noqa: PT018
+        wholes = self.lengths.of(rows.source, rows.index)
+        facts = np.stack([rows.source, rows.index, wholes, rows.offset, rows.offset + rows.length], axis=1).tolist()
+        pieces, tokens = [], []
+        for document, (source, row, whole, start, stop) in zip(documents, facts, strict=True):
+            found = self._tokens(document, source, row, whole)
+            tokens.append(found[start:stop])
+            pieces.append(document if stop - start == whole else _cut(document, whole, slice(start, stop)))
+        bounds = pack_bounds(rows.pack)
+        if isinstance(self.collation, BySample):
+            return self.collation.collate_fn([pieces[start:stop] for start, stop in pairwise(bounds.tolist())])
+        assert isinstance(self.collation, ByColumn)
+        ids = _joined(tokens)
+        labels = _joined([_labels(piece, own) for piece, own in zip(pieces, tokens, strict=True)])
+        return self.collation.finish(_columns(ids, labels, rows.length, bounds, self.packing.length))
+
+    def _tokens(self, document: Any, source: int, row: int, whole: int) -> Any:
+        names, found = self.packing.columns[source], document
+        if isinstance(document, Mapping):
+            found = next((document[name] for name in names if _size(document.get(name)) is not None), None)
+        where = f"row {row} of source {self.lengths.names[source]!r}"
+        if _size(found) is None:
+            raise ValueError(
+                f"{where} must be a list of tokens, or a dict with one under {' or '.join(map(repr, names))}, but is "
+                f"{brief(document)}: name the column with Packed(..., column=)"
+            )
+        if len(found) != whole:
+            raise ValueError(
+                f"{where} has {len(found):,} tokens, but was packed as {whole:,}: "
+                "give Packed the lengths of the documents as they are read, special tokens included"
+            )
+        return found
+
+
+def _size(value: Any) -> int | None:
+    is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim
+    return len(value) if is_array or isinstance(value, list | tuple | range | bytes | str) else None
+
+
+def _cut(document: Any, whole: int, piece: slice) -> Any:
+    """Of a dict, every field that has an entry for each token is cut."""
+    if isinstance(document, Mapping):
+        return {name: value[piece] if _size(value) == whole else value for name, value in document.items()}
+    return document[piece]
+
+
+def _labels(piece: Any, tokens: Any) -> Any:
+    """A document's own labels are kept, since they may leave out a prompt."""
+    labels = piece.get("labels") if isinstance(piece, Mapping) else None
+    if _size(labels) not in (None, len(tokens)):
+        raise ValueError(f"a document's labels must have an entry for each token, but {brief(piece)} has not")
+    return tokens if _size(labels) is None else labels
+
+
+def _joined(pieces: Sequence[Any]) -> Ints:
+    arrays = [np.asarray(as_array(piece)) for piece in pieces if len(piece)]
+    if odd := [array for array in arrays if array.ndim != 1 or array.dtype.kind not in "iu"]:
+        raise ValueError(
+            f"tokens must be a flat list of whole numbers, not {brief(odd[0])}: tokenize first, or pass a collate_fn"
+        )
+    return np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64)
+
+
+def _columns(ids: Ints, labels: Ints, sizes: Ints, bounds: Ints, length: int) -> dict[str, Any]:
+    """Arrays of shape (rows, length), and the segments of those when flattened. A row's padding is a segment too."""
+    spare = length - np.add.reduceat(sizes, bounds[:-1])
+    after = bounds[1:][spare > 0]
+    segments = np.insert(sizes, after, spare[spare > 0])
+    ends = np.cumsum(segments)
+    documents = np.repeat(np.insert(np.arange(len(sizes)), after, -1), segments)
+    positions = np.arange(len(documents)) - np.repeat(ends - segments, segments)
+    flat: dict[str, Array] = {
+        "input_ids": np.zeros_like(positions),
+        "labels": np.full_like(positions, IGNORED),
+        "position_ids": positions,
+        "document_ids": documents,
+    }
+    flat["input_ids"][documents >= 0], flat["labels"][documents >= 0] = ids, labels
+    flat["labels"][positions == 0] = IGNORED  # It would be predicted from the document before.
+    return {
+        **{name: column.reshape(-1, length) for name, column in flat.items()},
+        "cu_seqlens": np.concatenate([[0], ends]).astype(np.int32),
+        "max_seqlen": int(segments.max()),
+    }
