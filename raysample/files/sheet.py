@@ -1,0 +1,49 @@
+"""What the reader of each format returns, and how columns are named."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raysample._checks import brief, suggestion
+
+TEXT_NAMES = ("text", "content", "document", "body", "sentence")
+"""What a column of running text is usually called, the surest first."""
+
+MOST_COLUMNS = 10_000
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One file's rows."""
+
+    table: Any
+    blank_lines: int = 0
+    notes: list[str] = field(default_factory=list)
+    lines: Sequence[int] | None = None
+    """If the cells are text that may turn out to be numbers: the line on which each row begins."""
+    has_decimal_commas: bool = False
+    empty_rows: int = 0
+    """How many rows were left out, because they had nothing in the columns that were asked for."""
+
+
+def folded(name: str) -> str:
+    return name.strip().lower()
+
+
+def column_names(names: Sequence[str]) -> list[str]:
+    """In lower case and without spaces around them, unless only that tells two apart."""
+    if len(names) > MOST_COLUMNS:
+        raise ValueError(f"it has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}")
+    counts = Counter(map(folded, names))
+    result = [folded(name) if counts[folded(name)] == 1 else name.strip() for name in names]
+    if twice := [name for name, count in Counter(result).items() if count > 1]:
+        raise ValueError(f"more than one column is called {brief(twice[0])}: rename or drop one")
+    return result
+
+
+def find_column(wanted: str, names: Sequence[str]) -> str:
+    alike = [name for name in names if folded(name) == folded(wanted)]
+    if wanted in alike or len(alike) == 1:
+        return wanted if wanted in alike else alike[0]
+    raise ValueError(f"it has no column {brief(wanted)}{suggestion(wanted, names)}, only {brief(list(names))}")
