@@ -1,52 +1,100 @@
 """Train a small byte-level language model with DDP on a mix of text sources.
 
     python jobs/train_lm.py
-    python jobs/train_lm.py --source books=data/books --source code=src --weight books=3 --weight code=1
+    python jobs/train_lm.py --source books=data/books --source code='src/**/*.py' --weight books=3 --weight code=1
     ray job submit --working-dir . -- python jobs/train_lm.py --gpu --workers 2 8 --storage /mnt/shared/runs
 
+`raysample train` is this program. A source is a file, folder, glob or URI of text, JSON Lines, CSV, TSV or Parquet.
 Run it again under the same --name, on any number of workers, and it goes on from its checkpoint with the same batches.
 """
 
 import argparse
 import contextlib
+import json
+import logging
 import pydoc_data.topics
+import sys
 import sysconfig
 import tempfile
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
 import ray.data
 import ray.train
 import ray.train.torch
 import torch
 import torch.distributed as dist
+from ray.data.expressions import col
 from torch import nn
 
 import raysample as rs
+from raysample.files import find_files, read_documents
 
 CONTEXT = 128  # Bytes in the longest row.
 START, PADDING = 256, -100
 
 
-def read_text(path: str) -> ray.data.Dataset:
-    files = ray.data.read_binary_files(path)
-    return files.map(lambda file: {"text": file["bytes"].decode("utf-8-sig", "replace")})
+def note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr, flush=True)
+
+
+def cut(documents: list[str]) -> pa.Table:
+    """Paragraphs, in rows of at most CONTEXT bytes. One in 25 is held out, by content so that no copy is trained on."""
+    paragraphs = [part.encode() for text in documents for part in text.split("\n\n") if part.strip()]
+    rows = [text[start : start + CONTEXT] for text in paragraphs for start in range(0, len(text), CONTEXT)]
+    held_out = [zlib.crc32(row) % 25 == 0 for row in rows]
+    return pa.table({"bytes": pa.array(rows, pa.binary()), "held_out": pa.array(held_out, pa.bool_())})
+
+
+def read_source(name: str, files: list[str], column: str | None, encoding: str | None) -> ray.data.Dataset:
+    """Read and cut the files in Ray Data tasks, in the order of their paths."""
+
+    def read(batch: Any) -> pa.Table:
+        return cut(
+            [text for file in batch["item"] for text in read_documents(file, column, encoding=encoding, report=note)]
+        )
+
+    try:
+        rows: ray.data.Dataset = ray.data.from_items(files).map_batches(read, batch_size=1).materialize()
+    except ray.exceptions.RayTaskError as error:
+        raise ValueError(f"source {name!r}: {error.cause}") from None
+    return rows
 
 
 def builtin_text() -> dict[str, ray.data.Dataset]:
     """Text that every Python installation has."""
     modules = sorted(str(path) for path in Path(sysconfig.get_path("stdlib")).glob("[a-h]*.py"))
-    code = ray.data.read_binary_files(modules).map(lambda file: {"text": file["bytes"].decode("utf-8", "replace")})
-    return {"code": code, "help": ray.data.from_items([{"text": text} for text in pydoc_data.topics.topics.values()])}
+    topics = cut(list(pydoc_data.topics.topics.values()))
+    return {"code": read_source("code", modules, None, None), "help": ray.data.from_arrow(topics)}
 
 
-def cut(document: dict[str, Any]) -> list[dict[str, Any]]:
-    """Paragraphs, in rows of at most CONTEXT bytes. One in 25 is held out, by content so that no copy is trained on."""
-    paragraphs = [part.encode() for part in document["text"].split("\n\n") if part.strip()]
-    rows = [text[start : start + CONTEXT] for text in paragraphs for start in range(0, len(text), CONTEXT)]
-    return [{"bytes": row, "held_out": zlib.crc32(row) % 25 == 0} for row in rows]
+def split(name: str, rows: ray.data.Dataset) -> tuple[ray.data.Dataset, ray.data.Dataset]:
+    """The rows to train on, and those that are held out."""
+    total = rows.count()
+    training = rows.filter(expr=~col("held_out")).select_columns(["bytes"]).materialize()
+    if not 0 < training.count() < total:
+        raise ValueError(
+            f"source {name!r} is too small: of its {total} rows of up to {CONTEXT} bytes, {training.count()} are for "
+            "training and the rest are held out, and neither may be none. Give it at least 20 kB of varied text"
+        )
+    return training, rows.filter(expr=col("held_out"))
+
+
+def keep(rows: ray.data.Dataset, storage: str, run: str) -> None:
+    """Copy the rows to where `raysample inspect` looks for them, under a name that other rows would not get."""
+    table = pa.concat_tables(rows.iter_batches(batch_size=None, batch_format="pyarrow"))
+    checksum = 0
+    for row in table["bytes"]:
+        checksum = zlib.crc32(row.as_py() + b"\0", checksum)
+    filesystem, root = pyarrow.fs.FileSystem.from_uri(storage)
+    filesystem.create_dir(f"{root}/{run}/rows")
+    pq.write_table(table, f"{root}/{run}/rows/{checksum:08x}.parquet", filesystem=filesystem)
 
 
 def collate(rows: list[dict[str, Any]]) -> torch.Tensor:
@@ -69,12 +117,7 @@ class Model(nn.Module):
 
 @torch.no_grad()
 def evaluate(model: nn.Module, loader: rs.Loader) -> float:
-    totals = torch.zeros(2, dtype=torch.float64)
-    for tokens in loader:
-        if loader.step.mask.all():
-            totals += torch.stack([model(tokens).sum(), (tokens != PADDING).sum()]).cpu()
-    dist.all_reduce(totals)
-    return float(totals[0] / totals[1])
+    return float(loader.reduce(lambda tokens: (model(tokens), (tokens != PADDING).sum(1))).mean)
 
 
 def train(config: dict[str, Any]) -> None:
@@ -87,27 +130,33 @@ def train(config: dict[str, Any]) -> None:
     network = Model()
     model: Any = ray.train.torch.prepare_model(network, move_to_device=loader.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    done, trained = 0, {}  # Steps so far, and the bytes of each source in them.
+    done, trained, planned = 0, Counter[str](), Counter[str]()  # Steps so far, and each source's bytes and shares.
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, "model.pt"), map_location="cpu")
         network.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        done, trained = saved["steps"], saved["trained"]
-    seen = np.zeros(len(names), np.int64)  # This rank's bytes since the last checkpoint.
+        done, trained, planned = saved["steps"], Counter(saved["trained"]), Counter(saved["planned"])
+    seen, steps = np.zeros(len(names), np.int64), list[int]()  # This rank's bytes and steps since the last checkpoint.
 
-    def save(**metrics: float) -> None:
-        counts = torch.tensor(seen, device=loader.device)
+    def save(*, validate: bool = True) -> None:
+        counts, plan = torch.tensor(seen, device=loader.device), loader.plan
         dist.all_reduce(counts)
-        trained.update({name: trained.get(name, 0) + count for name, count in zip(names, counts.tolist(), strict=True)})
-        seen[:] = 0
-        saved = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "steps": done, "trained": trained}
+        trained.update(dict(zip(names, counts.tolist(), strict=True)))
+        for number in steps:
+            planned.update(plan.shares(number))  # Someone may have steered the weights.
+        seen[:], steps[:] = 0, []
+        metrics: dict[str, Any] = {"steps": done, "trained": dict(trained), "planned": dict(planned)}
+        if validate:
+            metrics["val_loss"] = evaluate(network, held_out)
         with tempfile.TemporaryDirectory() as folder:
             if is_first:
+                saved = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), **metrics}
                 torch.save(saved, Path(folder, "model.pt"))
                 loader.save(folder)
-            checkpoint = ray.train.Checkpoint.from_directory(folder) if is_first else None
-            ray.train.report({"steps": done, "trained": trained, **metrics}, checkpoint)
+            ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if is_first else None)
+        if is_first and validate:
+            print(f"step {done:>6}   held-out loss {metrics['val_loss']:.3f} nats a byte", flush=True)
 
     warned = False
     while done < config["steps"]:
@@ -122,84 +171,122 @@ def train(config: dict[str, Any]) -> None:
             optimizer.step()
             optimizer.zero_grad()
             done = step.number + 1
-            if not warned and ray.train.get_preemption_info():
-                warned = True
-                save()  # A node is about to go: no time for validation.
-            if done == 1 or done % config["checkpoint_every"] == 0 or done >= config["steps"]:
-                loss = evaluate(network, held_out)
-                save(val_loss=loss)
-                if is_first:
-                    print(f"step {done:>6}   held-out loss {loss:.3f} nats a byte", flush=True)
+            steps.append(step.number)
             if done >= config["steps"]:
                 break
+            if not warned and ray.train.get_preemption_info():
+                warned = True
+                save(validate=False)  # A node is about to go.
+            if done == 1 or done % config["checkpoint_every"] == 0:
+                save()
+    save()  # Also when there was nothing left to do, so that the result is always this one.
 
 
 def pair(text: str) -> tuple[str, str]:
     name, _, value = text.partition("=")
-    if not (name and value):
+    if not (name and value and name.isprintable()):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
     return name, value
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def command_line(prog: str | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog, description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--source", type=pair, action="append", default=[], metavar="NAME=PATH", help="default: Python's own text")
     add("--weight", type=pair, action="append", default=[], metavar="NAME=W", help="share of bytes; default 1 each")
+    add("--column", action="append", default=[], metavar="[NAME=]COLUMN", help="the text in tables, if in doubt")
+    add("--encoding", help="of files that are not UTF-8 or UTF-16, such as cp1252")
     add("--workers", type=int, nargs="+", default=[2], metavar="N", help="a number, or the least and the most")
     add("--gpu", action="store_true", help="give each worker a GPU")
-    add("--steps", type=int, default=400)
+    add("--steps", type=int, default=400, help="the step to stop at")
     add("--tokens", type=int, default=4096, help="padded bytes in a step, over all workers")
     add("--micro-tokens", type=int, default=4096, help="padded bytes in one forward pass")
     add("--checkpoint-every", type=int, default=100, metavar="STEPS")
     add("--seed", type=int, default=0)
     add("--name", default="train_lm", help="the run's name")
     add("--storage", default="~/ray_results", help="a folder or URI that all nodes share")
+    add("--no-copy", action="store_true", help="keep no copy of the rows there for `raysample inspect`")
     add("--max-failures", type=int, default=3, help="how often to restart after a crash")
     add("--accept", action="append", default=[], metavar="FIELD", help="resume although this has changed")
-    args = parser.parse_args(argv)
-    if min(args.steps, args.checkpoint_every, args.micro_tokens, *args.workers) < 1 or len(args.workers) > 2:
-        parser.error("steps, tokens and workers must be positive, and --workers takes one number or two")
+    add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def make_plans(args: argparse.Namespace) -> dict[str, Any]:
+    if min(args.steps, args.checkpoint_every, args.micro_tokens, *args.workers) < 1 or args.tokens < CONTEXT:
+        raise ValueError(f"steps, tokens and workers must be positive, and --tokens at least {CONTEXT}")
+    if len(args.workers) > 2 or args.workers != sorted(args.workers):
+        raise ValueError(f"--workers takes a number, or the least and the most, not {args.workers}")
     if len(dict(args.source)) < len(args.source):
-        parser.error("two sources have the same name")
+        raise ValueError("two sources have the same name")
+    files = {name: find_files(path, report=note) for name, path in args.source}
+    weights = dict.fromkeys(files or ["code", "help"], 1.0) | {name: float(weight) for name, weight in args.weight}
+    rs.Plan(rs.Mix(dict.fromkeys(files or ["code", "help"], range(1)), weights), 1, seed=args.seed)  # Fail early.
+    columns = {name: column for name, _, column in (text.rpartition("=") for text in args.column)}
+    if unknown := columns.keys() - {"", *files}:
+        raise ValueError(f"--column is given for {sorted(unknown)}, but the sources are {list(files)}")
 
     rs.start_ray(cpus=max(args.workers) + 2)
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    try:
-        texts = {name: read_text(path) for name, path in args.source} or builtin_text()
-        rows = {name: text.flat_map(cut) for name, text in texts.items()}
-        weights = dict.fromkeys(rows, 1.0) | {name: float(weight) for name, weight in args.weight}
-        training = {name: data.filter(lambda row: not row["held_out"]) for name, data in rows.items()}
-        batch = rs.Tokens(args.tokens, "bytes", window=2048)
-        plan = rs.Plan(rs.Mix(training, weights, unit="tokens"), batch, seed=args.seed)
-        first, *others = (data.filter(lambda row: row["held_out"]) for data in rows.values())
-        validation = rs.Plan(rs.InOrder(first.union(*others).limit(2048)), batch)
-    except (ValueError, FileNotFoundError) as error:
-        parser.error(str(error))
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars, context.execution_options.preserve_order = False, True
+    context.raise_original_map_exception = True  # A bad file gets its own message, and no traceback.
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    rows = {name: read_source(name, files[name], columns.get(name, columns.get("")), args.encoding) for name in files}
+    parts = {name: split(name, data) for name, data in (rows or builtin_text()).items()}
+    batch = rs.Tokens(args.tokens, "bytes", window=2048)
+    training = rs.Mix({name: data for name, (data, _) in parts.items()}, weights, unit="tokens")
+    held_out = rs.Mix({name: rs.InOrder(data.limit(1024)) for name, (_, data) in parts.items()})
+    plans = {"train": rs.Plan(training, batch, seed=args.seed), "val": rs.Plan(held_out, batch)}
+    for data, _ in () if args.no_copy else parts.values():
+        keep(data, args.storage, args.name)
+    return plans
 
+
+def fit(args: argparse.Namespace) -> dict[str, Any]:
+    plans = make_plans(args)
+    workers: Any = tuple(args.workers) if len(args.workers) > 1 else args.workers[0]
     with rs.DataConfig() as data_config:
         result = ray.train.torch.TorchTrainer(
             train,
             train_loop_config=vars(args),
-            datasets={"train": plan, "val": validation},  # type: ignore[dict-item]
+            datasets=plans,
             dataset_config=data_config,
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=tuple(args.workers) if len(args.workers) > 1 else args.workers[0], use_gpu=args.gpu
-            ),
+            scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=args.gpu),
             run_config=ray.train.RunConfig(
                 name=args.name,
-                storage_path=args.storage if "://" in args.storage else str(Path(args.storage).expanduser().resolve()),
+                storage_path=args.storage,
                 failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
                 checkpoint_config=ray.train.CheckpointConfig(num_to_keep=3),
             ),
         ).fit()
-
     metrics = result.metrics or {}
-    print(f"\n{metrics['steps']} steps, held-out loss {metrics['val_loss']:.3f}, in {result.path}")
+    trained, planned = Counter(metrics["trained"]), Counter(metrics["planned"])
+    sources = {
+        name: {"planned": planned[name] / planned.total(), "actual": count / trained.total(), "bytes": count}
+        for name, count in trained.items()
+    }
+    return {"steps": metrics["steps"], "val_loss": metrics["val_loss"], "path": result.path, "sources": sources}
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> None:
+    parser = command_line(prog)
+    args = parser.parse_args(argv)
+    if "://" not in args.storage:
+        args.storage = str(Path(args.storage).expanduser().resolve())
+    try:
+        with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            result = fit(args)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")
+    except ray.train.WorkerGroupError as error:  # Ray has printed the workers' tracebacks.
+        parser.exit(1, f"error: {next(iter(error.worker_failures.values()), error)}\n")
+    if args.json:
+        print(json.dumps(result), flush=True)
+        return
+    print(f"\n{result['steps']} steps, held-out loss {result['val_loss']:.3f}, in {result['path']}")
     print(f"{'source':<16}{'planned':>9}{'actual':>9}{'bytes':>14}")
-    for name, planned in plan.shares().items():
-        count = metrics["trained"].get(name, 0)
-        print(f"{name:<16}{planned:>9.1%}{count / sum(metrics['trained'].values()):>9.1%}{count:>14,}")
+    for name, source in result["sources"].items():
+        print(f"{name:<16}{source['planned']:>9.1%}{source['actual']:>9.1%}{source['bytes']:>14,}")
 
 
 if __name__ == "__main__":
