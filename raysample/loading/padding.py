@@ -46,12 +46,17 @@ def pad(samples: Sequence[Any], *, value: float | Mapping[str, float] = 0, lengt
             return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
         if isinstance(first, Number | np.bool_):
             return default_collate(list(column))
-        tensors = _tensors(column)
-        if tensors is None:
+        found = [_tensor(item) for item in column]
+        tensors = [tensor for tensor in found if tensor is not None]
+        where = "the samples" if name is None else f"field {name!r}"
+        if len(tensors) < len(column):
+            if any(tensor.numel() for tensor in tensors):
+                odd_one = next(item for item, tensor in zip(column, found, strict=True) if tensor is None)
+                raise ValueError(f"cannot pad {where}: some are arrays of numbers, but one is {brief(odd_one)}")
             return list(column)
         if not any(tensor.ndim for tensor in tensors):
             return torch.stack(tensors)
-        padded = _padded(tensors, _filling(value, name), name)
+        padded = _padded(tensors, _filling(value, name), where)
         return Padded(padded, torch.tensor([len(tensor) for tensor in tensors])) if lengths else padded
 
     batch = collate(samples, None)
@@ -80,25 +85,26 @@ def _filling(value: float | Mapping[str, float], name: Any) -> float:
     return 0 if isinstance(value, Mapping) or str(name).endswith("mask") else value
 
 
-def _tensors(column: Sequence[Any]) -> list[torch.Tensor] | None:
-    """None unless each is an array of numbers."""
+def _tensor(item: Any) -> torch.Tensor | None:
+    """None unless it is an array of numbers."""
     try:
-        return [item if isinstance(item, torch.Tensor) else torch.tensor(as_array(item)) for item in column]
+        return item if isinstance(item, torch.Tensor) else torch.tensor(as_array(item))
     except (TypeError, ValueError, RuntimeError):
         return None
 
 
-def _padded(tensors: list[torch.Tensor], value: float, name: Any) -> torch.Tensor:
+def _padded(tensors: list[torch.Tensor], value: float, where: str) -> torch.Tensor:
     # An empty list has no type, and no axes but the first.
     filled = [tensor for tensor in tensors if tensor.numel()] or tensors
     if len({tensor.ndim for tensor in filled}) > 1:
         shapes = {tensor.ndim: tuple(tensor.shape) for tensor in filled}
-        where = "samples" if name is None else f"field {name!r}"
         raise ValueError(f"cannot pad {where} of shapes {list(shapes.values())}: give all the same number of axes")
     dtype = filled[0].dtype
     for other in {tensor.dtype for tensor in filled}:
         dtype = torch.promote_types(dtype, other)
     if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+        if value % 1:
+            raise ValueError(f"cannot pad whole numbers with {value}, in {where}: give a dict of values by field")
         limits = torch.iinfo(dtype)
         dtype = dtype if limits.min <= value <= limits.max else torch.int64
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in filled), strict=True)]

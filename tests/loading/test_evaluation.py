@@ -1,0 +1,145 @@
+import json
+import math
+import subprocess
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import raysample as rs
+from raysample.loading.sums import ExactSum
+from tests.batching.lengths import documents
+from tests.loading.evaluators import WILD
+
+pytestmark = pytest.mark.filterwarnings("error:this pass")
+
+
+def loader_of(data, batch=4, **arguments):
+    return rs.Loader(rs.Plan(data, batch), resume=False, **arguments)
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    command = [sys.executable, "-m", "tests.loading.evaluators", str(tmp_path_factory.mktemp("job") / "store")]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=200).stdout.splitlines()[-1])
+
+
+def test_every_process_finds_the_same_bits_on_1_to_12_ranks(job):
+    sums = [float(sum(map(Fraction, WILD)) / 50), math.fsum(WILD), math.fsum(WILD[:30]), 20]
+    assert [found["layouts"] for found in job] == [[[4.5, 10, sums, [list(range(10)), WILD.tolist()]]] * 12] * 12
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("other plan", "process 3 ran"),
+        ("no such rank", "no process has rank 1 of 2"),
+        ("too many ranks", "the job has 12 processes"),
+        ("absent", "waited up to 1 s"),
+    ],
+)
+def test_ranks_that_do_not_add_up_are_all_told(job, fault, message):
+    told = [found[fault] for found in job if fault in found]
+    assert len(told) >= 11
+    assert all(message in error for error in told)
+
+
+def test_ranks_without_a_process_group_are_refused_before_the_pass():
+    for method in rs.Loader.reduce, rs.Loader.gather:
+        with pytest.raises(RuntimeError, match="no process group"):
+            method(loader_of(range(9), rank=0, world_size=2), lambda batch: 1 / 0)
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False)), st.integers(0, 9))
+def test_sums_are_exact(values, cut):
+    found = ExactSum.of(np.array(values[:cut], float)) + ExactSum.of(np.array(values[cut:], float))
+    exact = sum(map(Fraction, values))
+    assert found.value() == (float(exact) if abs(exact) < 2**1024 - 2**970 else math.inf * (1 if exact > 0 else -1))
+
+
+@pytest.mark.parametrize(
+    ("values", "total"),
+    [([1, np.inf], np.inf), ([np.inf, -np.inf], np.nan), ([np.nan, 1], np.nan), ([2**62] * 2, 2**63)],
+)
+def test_values_at_the_limits(values, total):
+    found = loader_of(np.array(values), 1).reduce(lambda batch: batch)
+    np.testing.assert_equal([found.total, found.mean], [total, total / 2])
+
+
+def test_a_dict_of_row_means_and_token_means():
+    def metric(batch):
+        return {
+            "odd": batch % 2 == 1,
+            "half": (batch / 2).bfloat16().requires_grad_(),
+            "tokens": ((batch * batch).tolist(), batch.numpy()),
+            "nothing": (0 * batch, 0 * batch),
+        }
+
+    found = loader_of(rs.Mix({"a": range(4), "b": [10]})).reduce(metric)
+    assert [(each.total, each.count) for each in found.values()] == [(2, 5), (8, 5), (114, 16), (0, 0)]
+    assert {name: each.mean for name, each in found["tokens"].by_source.items()} == {"a": 14 / 6, "b": 10}
+    assert math.isnan(found["nothing"].mean)
+
+
+def test_gather_keeps_structure_and_copies_reused_buffers():
+    buffer = torch.zeros(4, 2)
+
+    def predict(batch):
+        buffer[: len(batch)] = batch[:, None]
+        return {"wide": buffer[: len(batch)], "pair": (batch.numpy(), [str(row) for row in batch.tolist()])}
+
+    found = loader_of(range(9)).gather(predict)
+    assert found["wide"].tolist() == [[row, row] for row in range(9)]
+    assert (found["pair"][0].tolist(), found["pair"][1]) == (list(range(9)), list("012345678"))
+
+
+def test_pieces_of_packed_documents_are_gathered_in_order():
+    lengths = [3, 20, 0, 8, 5]
+    loader = loader_of(documents(lengths), rs.Packed(2, 8, lengths))
+    pieces = loader.gather(
+        lambda batch: [batch["input_ids"][batch["document_ids"] == each] for each in range(len(loader.step.index))]
+    )
+    assert torch.cat(pieces).tolist() == [token for document in documents(lengths) for token in document]
+
+
+def test_a_pass_is_whole_or_refused():
+    held_out, resuming = loader_of(range(10)), rs.Loader(rs.Plan(range(10), 4))
+    next(iter(held_out))
+    assert [loader.reduce(abs).total for loader in (held_out, held_out, resuming, resuming)] == [45] * 4
+    next(iter(resuming))
+    with pytest.raises(RuntimeError, match="resume=False"):
+        resuming.reduce(abs)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        rs.Plan(range(10), 4, drop_last=True),
+        rs.Plan(rs.Weighted(range(10), np.ones(10)), 4),
+        rs.Plan(rs.Mix({"a": range(5), "b": range(5)}, one_source_per_step=True), 4),
+    ],
+)
+def test_a_pass_that_is_not_every_row_once_is_warned_of(plan):
+    with pytest.warns(UserWarning, match="every row of source") as caught:
+        rs.Loader(plan).reduce(abs)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("method", "function", "message"),
+    [
+        ("reduce", lambda batch: batch.sum(), "reduction='none'"),
+        ("reduce", lambda batch: {"loss": (batch, 3)}, "the counts of metric 'loss'"),
+        ("reduce", lambda batch: None, "not None"),
+        ("reduce", lambda batch: {"a": batch} if len(batch) == 4 else batch, "the same kind"),
+        ("gather", lambda batch: batch[:1], r"shape \(1,\)"),
+        ("gather", lambda batch: torch.eye(len(batch)), "give a list of them"),
+    ],
+)
+def test_refusals(method, function, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(loader_of(range(10)), method)(function)
