@@ -1,34 +1,60 @@
-"""Agrees on a change between the ranks of a `torch.distributed` job."""
+"""Agrees on a change between the ranks of a `torch.distributed` job.
 
+The ranks vote in the job's key-value store. A collective could neither name a missing rank nor be used again after it
+had timed out, and some ranks might see it succeed while others see it fail.
+"""
+
+import pickle
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from raysample.plan.changes import Request, require_one_step
+from raysample.plan.changes import Request, absence, require_one_step
+
+_CARRIED, _VOID = b"carried", b"void"
 
 
-class Agreement:
-    def __init__(self, world_size: int) -> None:
-        self._is_alone = world_size == 1
-        self._group: Any = None
+def agreed(request: Request, step: int, seconds: float) -> Request:
+    """Rank 0's request. Without a process group there is no way to ask, and each rank keeps its own."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return request
+    rank, size, limit = dist.get_rank(), dist.get_world_size(), timedelta(seconds=seconds)
+    world: Any = dist.group.WORLD
+    ballot = _next_ballot(world.get_group_store(), rank)
+    if rank == 0:
+        ballot.set("request", pickle.dumps(request))
+    ballot.append("votes", f"{rank}:{step} ")
+    if ballot.add("come", 1) == size:
+        ballot.compare_set("outcome", "", _CARRIED)
+    with suppress(RuntimeError):
+        ballot.wait(["outcome"], limit)
+    # The first outcome stands, so that no rank goes on with a change that another has given up on.
+    outcome = ballot.compare_set("outcome", "", _VOID)
+    steps = {int(voter): int(at) for voter, at in (vote.split(b":") for vote in ballot.get("votes").split())}
+    if outcome == _VOID:
+        raise absence([other for other in range(size) if other not in steps], step, seconds)
+    request = pickle.loads(ballot.get("request"))
+    _leave(ballot, rank, size, limit)
+    require_one_step(steps)
+    return request
 
-    def reach(self, request: Request, step: int, timeout: float) -> Request:
-        """Rank 0's request. Without a process group there is no way to ask, and each rank keeps its own."""
-        if self._is_alone or not (dist.is_available() and dist.is_initialized()):
-            return request
-        limit = timedelta(seconds=timeout)
-        votes: list[Any] = [None] * dist.get_world_size()
-        try:
-            # A group of its own stays out of the way of the model's collectives, and gloo can name a missing rank.
-            self._group = self._group or dist.new_group(backend="gloo", timeout=limit)
-            dist.monitored_barrier(self._group, limit, wait_all_ranks=True)
-            dist.all_gather_object(votes, (step, request if dist.get_rank() == 0 else None), self._group)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"waited up to {timeout:g} s for all ranks to make the change at step {step}; "
-                f"every rank must call it ({error})"
-            ) from error
-        require_one_step({rank: vote[0] for rank, vote in enumerate(votes)})
-        agreed: Request = votes[0][1]
-        return agreed
+
+def _next_ballot(store: Any, rank: int) -> Any:
+    """The first that this rank has not voted in, and that the others have not given up."""
+    while True:
+        ballot = dist.PrefixStore(f"raysample/ballot-{store.add(f'raysample/turn-{rank}', 1)}", store)
+        if not ballot.check(["outcome"]):
+            return ballot
+
+
+def _leave(ballot: Any, rank: int, size: int, limit: timedelta) -> None:
+    """Rank 0 may host the store, so it leaves last, and clears the ballot away."""
+    if ballot.add("gone", 1) == size:
+        ballot.set("empty", "")
+    if rank == 0:
+        with suppress(RuntimeError):  # The change is made, whatever has become of the others.
+            ballot.wait(["empty"], limit)
+            for key in ("request", "votes", "come", "outcome", "gone", "empty"):
+                ballot.delete_key(key)

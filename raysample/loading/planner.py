@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from raysample.loading.agreement import Agreement
+from raysample.loading.agreement import agreed
 from raysample.plan.changes import Request
 from raysample.plan.differences import differences
 from raysample.plan.lease import Position, Run, lease, position_from
@@ -11,7 +11,7 @@ from raysample.plan.ledger import Ledger
 from raysample.plan.plan import Plan, with_history
 from raysample.plan.state import Fingerprints, State
 
-_LOCAL_LEASE = 256
+_SHORTEST_LEASE, _LONGEST_LEASE = 4, 256
 
 
 class Planner(Protocol):
@@ -45,7 +45,8 @@ class LocalPlanner:
     def __init__(self, plan: Plan, fingerprints: Fingerprints, world_size: int) -> None:
         self._plan = plan
         self._ledger = Ledger(plan._outline.rules, fingerprints, plan._timeline.copy())
-        self._agreement = Agreement(world_size)
+        self._world_size = world_size
+        self._reach = _SHORTEST_LEASE
 
     def start(self) -> Position:
         return position_from(self._ledger.timeline, self._ledger.timeline.known_from())
@@ -64,7 +65,9 @@ class LocalPlanner:
         return position_from(self._ledger.timeline, saved.step)
 
     def lease(self, step: int) -> Callable[[], list[Run]]:
-        return lambda: lease(self._ledger.timeline, step, _LOCAL_LEASE)
+        # A change throws the lease away, and a loop may make one at every step: so leases start short, and grow.
+        count, self._reach = self._reach, min(4 * self._reach, _LONGEST_LEASE)
+        return lambda: lease(self._ledger.timeline, step, count)
 
     def start_of(self, epoch: int) -> Position:
         return self._ledger.start_of(epoch)
@@ -73,7 +76,10 @@ class LocalPlanner:
         return self._ledger.full_epoch(epoch)
 
     def change(self, request: Request, earliest: int, timeout: float) -> tuple[int, Position]:
-        edit = self._ledger.resolve(self._agreement.reach(request, earliest, timeout), "loop", earliest)
+        if self._world_size > 1:
+            request = agreed(request, earliest, timeout)
+        edit = self._ledger.resolve(request, "loop", earliest)
+        self._reach = _SHORTEST_LEASE
         self._ledger.timeline.add(edit)
         return edit.at, position_from(self._ledger.timeline, earliest)
 

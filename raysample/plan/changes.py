@@ -1,14 +1,18 @@
 """Changes as users write them, and as the log holds them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 from raysample._checks import LARGEST, brief, whole
 from raysample.batching.tokens import amount
 
 Author = Literal["schedule", "loop", "outside"]
+
+_RANKS_SHOWN = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,24 @@ class Edit:
     values: dict[str, Any] = field(default_factory=dict)
     """New values for fields of `Tuning`. From outside, None releases a field to the loop and the schedule."""
     skip: int = 0
+
+    def without(self, settings: Collection[str]) -> "Edit":
+        return replace(self, values={name: value for name, value in self.values.items() if name not in settings})
+
+    def __bool__(self) -> bool:
+        return bool(self.values or self.skip)
+
+
+def enter(log: list[Edit], edit: Edit) -> None:
+    """Put an edit into a log that is sorted by step.
+
+    One from outside replaces what older ones from outside set for later steps. After a rollback those may be changes
+    that had long held, and they must not come back to undo it.
+    """
+    place = bisect_right(log, edit.at, key=attrgetter("at"))
+    if edit.by == "outside":
+        log[place:] = filter(None, (old.without(edit.values) if old.by == "outside" else old for old in log[place:]))
+    log.insert(place, edit)
 
 
 @dataclass(frozen=True)
@@ -87,3 +109,12 @@ def require_one_step(steps: Mapping[int, int]) -> None:
                 f"rank 0 asked for a change before step {steps[0]}, and rank {rank} before step {step}: "
                 "all ranks must make it at the same point of the loop"
             )
+
+
+def absence(ranks: Sequence[int], step: int, seconds: float) -> RuntimeError:
+    """The error for a change that these ranks did not ask for in time."""
+    listed = ", ".join(map(str, ranks[:_RANKS_SHOWN])) + " and more" * (len(ranks) > _RANKS_SHOWN)
+    return RuntimeError(
+        f"waited {seconds:g} s for rank {listed} to make the change at step {step} too: "
+        "every rank must call it. Nothing was changed"
+    )

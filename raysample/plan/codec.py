@@ -1,6 +1,6 @@
 """The plan's records as JSON values, and back. States and journals are built from these, so their keys are fixed."""
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from raysample._checks import whole
@@ -12,15 +12,21 @@ from raysample.plan.changes import Edit
 from raysample.plan.outline import Rules
 from raysample.plan.timeline import Stage
 
-MALFORMED = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 """What the functions that read raise when they are given anything else."""
 
 _WIDEST = 2**127
 
 
-def plain(record: Any) -> Any:
+def plain(value: Any) -> Any:
     """A dataclass as dicts and lists that share nothing with it."""
-    return _lists(asdict(record))
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
 
 
 def read_tuning(data: Any) -> Tuning:
@@ -43,6 +49,7 @@ def read_stage(data: Any) -> Stage:
         _read_settings(data["held"]),
         whole("seen", data["seen"]),
         whole("trail", data["trail"], most=_WIDEST),
+        {name: whole("a place", place, most=_WIDEST) for name, place in data["retired"].items()},
     )
 
 
@@ -50,12 +57,6 @@ def read_rules(data: Any) -> Rules:
     means = data["row_tokens"] and {name: (top, bottom) for name, (top, bottom) in data["row_tokens"].items()}
     schedule = tuple(map(read_edit, data["schedule"]))
     return Rules(tuple(data["names"]), read_tuning(data["tuning"]), dict(data["traits"]), means, schedule)
-
-
-def _lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _lists(item) for key, item in value.items()}
-    return [_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _integers(name: str, values: Any, least: int = 0) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Makes the timeline that goes on from the start of a plan, or from a saved state."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from raysample.batching.course import Course
@@ -25,18 +25,22 @@ def resumed(
 ) -> Timeline:
     """Go on from `state`, whose differences from `rules` have been accepted.
 
-    `before` are the timelines that it may have been saved from, and `outside` the run's changes from outside.
+    `before` are the timelines that it may have been saved from, and `outside` the run's changes from outside,
+    in the order of their steps.
     """
     current = describe(rules, {})
     in_the_way = obstacle(state.plan, current)
     outside = _fitted(outside, rules)
     stage = _on_other_data(state, current) if in_the_way else state.stage
-    catching_up = [
-        Edit(stage.seen, "loop", _new_settings(rules, state)),
+    settings = _new_settings(rules, state)
+    edits = [
+        Edit(stage.seen, "loop", settings),
         Edit(stage.seen, "outside", _missed(rules, stage, outside)),
+        *rules.schedule,
+        *_fitted(_still_pending(rules, Timeline(course, stage, ()), state, settings), rules),
+        *(edit for edit in outside if edit.skip or edit.at >= stage.seen),
     ]
-    edits = [*(edit for edit in catching_up if edit.values), *rules.schedule, *_fitted(state.pending, rules), *outside]
-    past = Past(state.stage, state.step, list(before), in_the_way)
+    past = Past(state.stage, state.step, state.pending, list(before), in_the_way)
     return Timeline(course, stage, edits, past)
 
 
@@ -50,8 +54,18 @@ def obstacle(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | None
 
 def _new_settings(rules: Rules, state: State) -> dict[str, Any]:
     """The settings of which this plan says, for the saved step, something else than the saved plan did."""
-    before, now = asdict(state.scheduled), asdict(rules.scheduled_before(state.stage.seen))
+    before, now = vars(state.scheduled), vars(rules.scheduled_before(state.stage.seen))
     return {name: value for name, value in now.items() if value != before[name]}
+
+
+def _still_pending(rules: Rules, bare: Timeline, state: State, settings: Mapping[str, Any]) -> Sequence[Edit]:
+    """The loop's waiting changes, but for those that would undo new settings at once, or shut out a new source."""
+    if not (settings and state.pending):
+        return state.pending
+    in_window = bare.origin.mark.step < state.step
+    due = bare.first_change_step(state.step) if in_window else state.step
+    outdated = {"weights"} if set(rules.names) - set(state.plan["sources"]) else set()
+    return [edit.without(settings if edit.at <= due else outdated) for edit in state.pending]
 
 
 def _missed(rules: Rules, stage: Stage, outside: Sequence[Edit]) -> dict[str, Any]:
@@ -64,16 +78,17 @@ def _missed(rules: Rules, stage: Stage, outside: Sequence[Edit]) -> dict[str, An
 
 
 def _fitted(edits: Sequence[Edit], rules: Rules) -> list[Edit]:
-    """Edits for this plan's sources: one that they do not name has weight 0, and weights for none are dropped."""
+    """Edits for this plan's sources: one that they do not name has weight 0, and weights for none set nothing."""
     fitted = []
     for edit in edits:
         values = dict(edit.values)
         if weights := values.get("weights"):
             values["weights"] = {name: weights.get(name, 0) for name in sorted(rules.names)}
             if rules.tuning.weights is None or not any(values["weights"].values()):
-                del values["weights"]
-        if values or edit.skip:
-            fitted.append(replace(edit, values=values))
+                values["weights"] = None
+                if edit.by != "outside":
+                    del values["weights"]
+        fitted.append(replace(edit, values=values))
     return fitted
 
 

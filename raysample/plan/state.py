@@ -13,9 +13,9 @@ from raysample._checks import brief, whole
 from raysample.batching.course import Tuning
 from raysample.plan import codec
 from raysample.plan.changes import Edit
+from raysample.plan.checksum import checksum
 from raysample.plan.outline import Rules
 from raysample.plan.timeline import Stage
-from raysample.sources.fingerprint import digest
 
 FORMAT = "raysample.state"
 VERSION = 1
@@ -38,7 +38,7 @@ class State:
 
     def to_dict(self) -> dict[str, Any]:
         content = {"format": FORMAT, "version": VERSION, **codec.plain(self)}
-        return content | {"checksum": digest(content)}
+        return content | {"checksum": checksum(content)}
 
     @classmethod
     def from_dict(cls, data: Any) -> "State":
@@ -50,7 +50,7 @@ class State:
                 f"the state has format version {version}, and this raysample reads up to {VERSION}: upgrade it"
             )
         try:
-            if data["checksum"] != digest({key: value for key, value in data.items() if key != "checksum"}):
+            if data["checksum"] != checksum({key: value for key, value in data.items() if key != "checksum"}):
                 raise ValueError("its checksum does not match its content")
             whole("version", version, 1)
             pending = tuple(map(codec.read_edit, data["pending"]))
@@ -63,7 +63,7 @@ class State:
 
 def describe(rules: Rules, fingerprints: Fingerprints) -> dict[str, Any]:
     """The fields in which a plan may differ from the one that a state was saved from."""
-    schedule = digest([(edit.at, edit.values, edit.skip) for edit in rules.schedule]) if rules.schedule else None
+    schedule = checksum([(edit.at, edit.values, edit.skip) for edit in rules.schedule]) if rules.schedule else None
     found = {f"{name}.fingerprint": fingerprint for name, fingerprint in fingerprints.items()}
     return {"sources": sorted(rules.names), **codec.plain(rules.tuning), "schedule": schedule, **rules.traits, **found}
 

@@ -2,15 +2,15 @@
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
 from raysample.batching.course import Course, Mark, Tuning
-from raysample.plan.changes import Edit
+from raysample.plan.changes import Edit, enter
+from raysample.plan.checksum import checksum
 from raysample.plan.skips import Skips
-from raysample.sources.fingerprint import digest
 
 _AT = attrgetter("at")
 
@@ -28,6 +28,8 @@ class Stage:
     """Changes at steps below this one have been applied."""
     trail: int = 0
     """A digest of those changes, which tells one history from another."""
+    retired: dict[str, int] = field(default_factory=dict)
+    """The draws given by sources that have left the mix. One that comes back goes on from there."""
 
 
 class UnknownPastError(ValueError):
@@ -44,6 +46,7 @@ class Timeline:
         self._edits: list[Edit] = []
         self._skips = Skips()
         self._loop_skips: list[Edit] = []
+        """In the order of their ends."""
         self._stages: list[Stage] = []
         for edit in edits:
             self.add(edit)
@@ -58,9 +61,9 @@ class Timeline:
         if edit.skip:
             self._skips.add(range(edit.at, edit.at + edit.skip))
             if edit.by == "loop":
-                self._loop_skips.append(edit)
-        elif edit.values and edit.at >= self.origin.seen:
-            insort(self._edits, edit, key=_AT)
+                insort(self._loop_skips, edit, key=_end_of)
+        if edit and edit.at >= self.origin.seen:
+            enter(self._edits, edit)
             del self._stages[bisect_right(self._stages, edit.at, key=attrgetter("seen")) :]
 
     def mark(self, step: int) -> Mark:
@@ -74,19 +77,19 @@ class Timeline:
 
     def stage(self, step: int) -> Stage:
         """What a state holds before `step`. Changes at `step` itself are left out, because more may yet be made."""
-        if step == self.origin.mark.step:
-            return self.origin
-        if step < self.origin.mark.step:
-            return self._earlier(f"step {step}").stage(step)
-        stage = self._stage_of(step - 1)[0]
+        timeline = self._covering(step)[0]
+        if step == timeline.origin.mark.step:
+            return timeline.origin
+        stage = timeline._stage_of(step - 1)[0]
         seen = step if self.course.window(stage.mark) is None else stage.seen
         return replace(stage, mark=self.course.advance(stage.mark, step), seen=seen)
 
     def pending(self, step: int) -> list[Edit]:
-        """The loop's changes that `stage(step)` does not hold yet."""
-        waiting = self._edits[bisect_left(self._edits, self.stage(step).seen, key=_AT) :]
-        skips = [edit for edit in self._loop_skips if edit.at + edit.skip > step]
-        return [edit for edit in waiting if edit.by == "loop"] + skips
+        """The loop's changes that `stage(step)` does not hold yet, and its skips that reach into that stage."""
+        stage = self.stage(step)
+        reaching = self._loop_skips[bisect_right(self._loop_skips, stage.mark.step, key=_end_of) :]
+        waiting = self._edits[bisect_left(self._edits, stage.seen, key=_AT) :]
+        return [edit for edit in reaching if edit.at < stage.seen] + [edit for edit in waiting if edit.by == "loop"]
 
     def first_change_step(self, step: int) -> int:
         """The step from which a change at `step` holds: that one, or the first of the next window."""
@@ -94,10 +97,10 @@ class Timeline:
         return step if mark.step == step else int(end)
 
     def first_step(self, epoch: int) -> int:
-        mark = self.mark(self.origin.mark.step)
-        if (epoch, 0) < (mark.epoch, mark.offset):
-            return self._earlier(f"the start of epoch {epoch}").first_step(epoch)
-        stages = self._stages
+        timeline = self
+        while (epoch, 0) < attrgetter("epoch", "offset")(timeline.mark(timeline.origin.mark.step)):
+            timeline = timeline._earlier(f"the start of epoch {epoch}")
+        stages = timeline._stages
         step = stages[max(bisect_left(stages, epoch, key=attrgetter("mark.epoch")) - 1, 0)].mark.step
         while True:
             mark, end = self._steady(step)
@@ -107,26 +110,33 @@ class Timeline:
 
     def known_from(self) -> int:
         """The first step that can be looked up."""
-        if self._past is None:
-            return 0
-        try:
-            return self._past.find("").known_from()
-        except UnknownPastError:
-            return self._past.step
+        past = self._past
+        while past and past.step:
+            try:
+                past = past.find("")._past
+            except UnknownPastError:
+                return past.step
+        return 0
 
     def unskipped(self, step: int) -> tuple[int, float]:
-        """The first step from `step` on that is not skipped, and the next after it that is."""
-        limit, timeline = math.inf, self
+        """The first step from `step` on that is not skipped, and one up to which none after it is."""
+        while True:
+            timeline, limit = self._covering(step)
+            free, skipped = timeline._skips.free_from(step)
+            if free < limit:
+                return free, min(skipped, limit)
+            step = int(limit)
+
+    def _covering(self, step: int) -> tuple["Timeline", float]:
+        """The timeline that knows `step`, this or an earlier one, and the step at which the next takes over from it."""
+        timeline, limit = self, math.inf
         while step < timeline.origin.mark.step:
-            limit, timeline = timeline.origin.mark.step, timeline._earlier(f"step {step}")
-        free, skipped = timeline._skips.free_from(step)
-        return (free, skipped) if free < limit else self.unskipped(int(limit))
+            timeline, limit = timeline._earlier(f"step {step}"), min(limit, timeline.origin.mark.step)
+        return timeline, limit
 
     def _steady(self, step: int) -> tuple[Mark, float]:
         """The last mark up to `step`, and the step at which its settings or its window end."""
-        timeline, limit = self, math.inf
-        while step < timeline.origin.mark.step:
-            timeline, limit = timeline._earlier(f"step {step}"), timeline.origin.mark.step
+        timeline, limit = self._covering(step)
         stage, end = timeline._stage_of(step)
         return self.course.advance(stage.mark, step), min(end, limit)
 
@@ -159,15 +169,30 @@ class Timeline:
                 held = {name: value for name, value in (held | edit.values).items() if value is not None}
             else:
                 wanted = replace(wanted, **edit.values)
-            trail = (trail + int(digest(edit.at, edit.by, edit.values), 16)) % 2**63
+            trail = (trail + int(checksum([edit.at, edit.by, edit.values, edit.skip]), 16)) % 2**63
+        retired = stage.retired
         if due and (tuning := replace(wanted, **held)) != mark.tuning:
-            mark = self.course.retuned(mark, tuning)
-        return Stage(mark, wanted, held, mark.step + 1, trail)
+            self.course.check(tuning)  # They were checked when they were made, but perhaps for other data.
+            mark, retired = _with_places_kept(mark, self.course.retuned(mark, tuning), retired)
+        return Stage(mark, wanted, held, mark.step + 1, trail, retired)
 
     def _earlier(self, what: str) -> "Timeline":
         if self._past is None:
             raise UnknownPastError(f"{what} lies before the start of the plan")
         return self._past.find(what)
+
+
+def _end_of(skip: Edit) -> int:
+    return skip.at + skip.skip
+
+
+def _with_places_kept(old: Mark, new: Mark, retired: dict[str, int]) -> tuple[Mark, dict[str, int]]:
+    """`new` with the places of sources that come back, and the places of all that are gone."""
+    if not (old.blend and new.blend) or old.blend.names == new.blend.names:
+        return new, retired
+    places = retired | old.blend.drawn()
+    kept = tuple(places.pop(name, 0) for name in new.blend.names)
+    return replace(new, blend=replace(new.blend, places=kept)), places
 
 
 @dataclass
@@ -176,6 +201,7 @@ class Past:
 
     saved: Stage
     step: int
+    pending: Sequence[Edit]
     candidates: list[Timeline]
     obstacle: str | None = None
     """Why the steps before it cannot be computed with this plan, if so."""
@@ -183,9 +209,18 @@ class Past:
 
     def find(self, what: str) -> Timeline:
         if self._found is None and not self.obstacle:
-            reached = (timeline for timeline in reversed(self.candidates) if timeline.origin.mark.step <= self.step)
-            self._found = next((timeline for timeline in reached if timeline.stage(self.step) == self.saved), None)
+            self._found = next(filter(self._leads_here, reversed(self.candidates)), None)
         if self._found is None:
             reason = self.obstacle or "a state does not hold the changes before it: use replay() on the run's folder"
             raise UnknownPastError(f"{what} lies before step {self.step}, where this plan was resumed, and {reason}")
         return self._found
+
+    def _leads_here(self, timeline: Timeline) -> bool:
+        if timeline.origin.mark.step > self.step or timeline.stage(self.step) != self.saved:
+            return False
+        # Skips within the last window are not in the trail yet.
+        theirs, ours = (
+            {(edit.at, edit.skip) for edit in edits if edit.skip and edit.at < self.step}
+            for edits in (timeline.pending(self.step), self.pending)
+        )
+        return theirs == ours

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from raysample.batching.course import Course
 from raysample.plan import codec
-from raysample.plan.changes import Request, require_one_step
+from raysample.plan.changes import Request, absence, require_one_step
 from raysample.plan.lease import Position, Run, lease, position_from
 from raysample.plan.ledger import Ledger
 from raysample.plan.outline import Rules
@@ -41,7 +41,7 @@ class NotReadyError(RuntimeError):
     """The workers have yet to say where training stands."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Ballot:
     """The ranks that wait for one of the loop's changes."""
 
@@ -61,9 +61,9 @@ class Desk:
         for entry in journal.read():
             self._history.apply(entry)
         last = self._history.attempt
-        if last.get("job") == group.job and last["began"] > group.began:
-            raise _fenced()
         if (last.get("job"), last.get("began")) != (group.job, group.began):
+            if group.began <= self._history.newest_groups.get(group.job, -1):
+                raise fenced()
             written = None if rules == self._history.rules else codec.plain(rules)
             self._record(
                 "attempt",
@@ -78,9 +78,14 @@ class Desk:
         self._ballots: dict[int, Ballot] = {}
         self._progress: dict[int, tuple[int, float]] = {}
 
+    @property
+    def has_resumed(self) -> bool:
+        """Whether the workers train on this plan, and do not just evaluate."""
+        return len(self._history.branches) > 1
+
     def admit(self, group: Group) -> None:
         if group != self.group:
-            raise _fenced()
+            raise fenced()
 
     def compare(self, rank: int, fingerprints: Fingerprints) -> None:
         """Refuse a rank whose data is not that of the rank that came first."""
@@ -94,9 +99,13 @@ class Desk:
     def restore(self, branch: int, state: Any, accept: Collection[str]) -> Position:
         """Begin a branch at a state, or at step 0 if there is none; or join it, if another rank has."""
         branches = self._history.branches
-        step = 0 if state is None else branches[0].ledger.checked(state, accept).step
+        saved = None if state is None else branches[0].ledger.checked(state, accept)
+        step = saved.step if saved else 0
         if branch == len(branches):
-            self._record("resume", branch=branch, state=state)
+            # Tried out first: an entry that cannot be applied would stop every later attempt too.
+            position_from(self._history.ledger_from(saved).timeline, step)
+            self._record("resume", branch=branch, state=saved and saved.to_dict())
+            self._progress.clear()
         if checksum_of(state) != branches[branch].checksum:
             raise RuntimeError(
                 f"this rank resumes from a state at step {step}, and another from a different one at step "
@@ -139,16 +148,15 @@ class Desk:
         if rank == 0:
             ballot.request = request
         if len(ballot.steps) == self.group.size:
-            del self._ballots[branch]
             assert ballot.request is not None
             try:
                 require_one_step(ballot.steps)
                 edit = self._ledger(branch).resolve(ballot.request, "loop", step)
-            except (ValueError, RuntimeError) as error:
-                ballot.outcome = error
-            else:
                 self._record("change", branch=branch, edit=codec.plain(edit))
                 ballot.outcome = edit.at
+            except (ValueError, RuntimeError) as error:
+                ballot.outcome = error
+            del self._ballots[branch]
         return ballot
 
     def give_up(self, branch: int, ballot: Ballot, seconds: float) -> None:
@@ -156,21 +164,21 @@ class Desk:
         if self._ballots.get(branch) is ballot:
             del self._ballots[branch]
         missing = [rank for rank in range(self.group.size) if rank not in ballot.steps]
-        ballot.outcome = RuntimeError(
-            f"waited {seconds:g} s for rank {', '.join(map(str, missing[:16]))}{' and more' * (len(missing) > 16)} to "
-            "make "
-            f"the change at step {min(ballot.steps.values())} too: every rank must call it. Nothing was changed"
-        )
+        ballot.outcome = absence(missing, min(ballot.steps.values()), seconds)
+
+    def close(self, reason: Exception) -> None:
+        """Send away the ranks that wait for a change."""
+        for ballot in self._ballots.values():
+            ballot.outcome = reason
+        self._ballots.clear()
 
     def steer(self, ticket: str, request: Request) -> int:
         """Make a change from outside. Returns the step from which it holds."""
         history = self._history
         if ticket not in history.answers:
-            if not self._frontier:
+            if self._frontier <= self._current().first_step:
                 raise NotReadyError("its workers have yet to say where training stands")
-            # After a rollback an older change may lie ahead, and it must not undo this one.
-            older = (edit.at for edit in history.outside if edit.values.keys() & request.values.keys())
-            edit = self._current().ledger.resolve(request, "outside", max([self._frontier, *older]))
+            edit = self._current().ledger.resolve(request, "outside", self._frontier)
             if request.skip and not edit.skip:
                 raise ValueError(
                     f"{request.skip} has been leased already: "
@@ -204,7 +212,7 @@ class Desk:
                 name: {
                     "share": shares[name],
                     "drawn": drawn.get(name, 0),
-                    "passes": drawn.get(name, 0) / rules.traits[f"{name}.length"],
+                    "passes": drawn.get(name, 0) / rules.traits.get(f"{name}.length", mark.tuning.epoch_length),
                 }
                 for name in rules.names
             },
@@ -244,5 +252,5 @@ class Desk:
         self._history.apply(entry)
 
 
-def _fenced() -> FencedError:
+def fenced() -> FencedError:
     return FencedError("a newer worker group has taken over this run, so this worker gets no more steps")

@@ -23,11 +23,12 @@ class RunHandle:
     """One plan of a live run.
 
     A change is in the run's journal when its method returns, and holds from the step that it returns: the first that
-    no worker has been told of, or a later `at`. It stays at that step through crashes and rollbacks.
+    no worker has been told of, or a later `at`. It stays at that step through crashes and rollbacks, and replaces what
+    older changes from outside set for later steps.
     """
 
-    def __init__(self, coordinator: Any, key: str | None, seconds: float) -> None:
-        self._coordinator, self._key, self._seconds = coordinator, key, seconds
+    def __init__(self, coordinator: Any, key: str | None, seconds: float, name: str | None = None) -> None:
+        self._coordinator, self._name, self._key, self._seconds = coordinator, name, key, seconds
 
     def status(self) -> dict[str, Any]:
         """Each rank's step and wait for data, each source's share, draws and passes, and the latest changes."""
@@ -57,7 +58,8 @@ class RunHandle:
         deadline = time.monotonic() + self._seconds
         while True:
             try:
-                return answer(getattr(self._coordinator, method).remote(self._key, *arguments), self._seconds, what)
+                sent = getattr(self._coordinator, method).remote(self._name, self._key, *arguments)
+                return answer(sent, self._seconds, what)
             except NotReadyError as error:
                 if time.monotonic() > deadline:
                     raise RuntimeError(f"waited {self._seconds:g} s for the run to be ready: {error}") from None
@@ -69,7 +71,7 @@ def connect(name: str, key: str | None = None, *, timeout: float = 60) -> RunHan
 
     Args:
         name: The run's name.
-        key: Which of the trainer's `datasets`. By default the only plan, or else "train".
+        key: Which of the trainer's `datasets`. By default "train", or else the only plan.
         timeout: Seconds to wait for the run to appear, and for each answer.
     """
     seconds = amount("timeout", timeout)
@@ -80,7 +82,7 @@ def connect(name: str, key: str | None = None, *, timeout: float = 60) -> RunHan
         runs = _live_runs()
         found = [coordinator for coordinator, names in runs if name in names]
         if len(found) == 1:
-            return RunHandle(found[0], key, seconds)
+            return RunHandle(found[0], key, seconds, name)
         if found:
             raise ValueError(f"{len(found)} live runs are called {name!r}: tell them apart with DataConfig(name=...)")
         if time.monotonic() > deadline:

@@ -11,7 +11,7 @@ from typing import Any
 
 from raysample.batching.course import Course
 from raysample.plan import codec
-from raysample.plan.changes import Edit
+from raysample.plan.changes import Edit, enter
 from raysample.plan.ledger import Ledger
 from raysample.plan.outline import Rules
 from raysample.plan.resume import fresh, obstacle
@@ -46,11 +46,16 @@ class History:
         self.rules: Rules | None = None
         self.branches: list[Branch] = []
         self.timelines: list[Timeline] = []
-        """Of every branch of every attempt, oldest first."""
+        """Of every branch of every attempt. Those that a state is likeliest to have come from are last."""
         self.latest: Branch | None = None
+        """The branch that was trained on last. An attempt that never got as far must not hide the one before."""
+        self._has_resumed = False
+        self.newest_groups: dict[str, int] = {}
+        """For each job, when the last of its worker groups began."""
         self.known_until = math.inf
         """The step from which, after `latest`, the run went on under rules that this course cannot compute."""
         self.outside: list[Edit] = []
+        """In the order of their steps."""
         self.answers: dict[str, int] = {}
         """For each request from outside, the step from which it holds."""
         self.reserved = 0
@@ -58,23 +63,32 @@ class History:
         self.log: deque[Entry] = deque(maxlen=LOG_KEPT)
 
     def apply(self, entry: Entry) -> None:
+        kinds = {"attempt": self._begin, "resume": self._resume, "change": self._change, "reserve": self._reserve}
         try:
-            {"attempt": self._begin, "resume": self._resume, "change": self._change, "reserve": self._reserve}[
-                entry["kind"]
-            ](entry)
+            kinds[entry["kind"]](entry)
         except codec.MALFORMED as error:
             raise ValueError(
                 f"entry {entry.get('number')} of the journal is damaged ({error!r}): restore it"
             ) from error
 
+    def ledger_from(self, state: State | None) -> Ledger:
+        """The books of a branch of the latest attempt that begins at this state, or at step 0."""
+        root = self.branches[0].ledger
+        if state:
+            return root.resumed(state, self.timelines, self.outside)
+        return Ledger(root.rules, root.fingerprints, fresh(root.rules, self._course, self.outside))
+
     def _begin(self, entry: Entry) -> None:
         self.attempt, self.reserved, self.branches = entry, 0, []
+        self.newest_groups[entry["job"]] = entry["began"]
         if entry["rules"] is not None:  # They are written only when they differ from the last attempt's.
             self.rules = codec.read_rules(entry["rules"])
         assert self.rules is not None
         if not obstacle(describe(self.rules, {}), self._description):
             timeline = fresh(self.rules, self._course, self.outside)
-            self._add(Branch(Ledger(self.rules, entry["fingerprints"], timeline)))
+            self.branches.append(Branch(Ledger(self.rules, entry["fingerprints"], timeline)))
+            self.timelines.insert(0, timeline)
+            self.latest = self.latest or self.branches[0]
 
     def _resume(self, entry: Entry) -> None:
         state = entry["state"] and State.from_dict(entry["state"])
@@ -82,19 +96,16 @@ class History:
         if not self.branches:
             self.known_until = min(self.known_until, step)
             return
-        ledger = self.branches[0].ledger
-        if state:
-            ledger = ledger.resumed(state, self.timelines, self.outside)
-        else:
-            ledger = Ledger(ledger.rules, ledger.fingerprints, fresh(ledger.rules, self._course, self.outside))
-        self._add(Branch(ledger, checksum_of(entry["state"]), step))
-        self.latest, self.known_until = self.branches[-1], math.inf
+        self.latest = Branch(self.ledger_from(state), checksum_of(entry["state"]), step)
+        self.branches.append(self.latest)
+        self.timelines.append(self.latest.ledger.timeline)
+        self._has_resumed, self.known_until = True, math.inf
 
     def _change(self, entry: Entry) -> None:
         edit = codec.read_edit(entry["edit"])
         self.log.append({"attempt": entry["attempt"], "time": entry["time"], **entry["edit"]})
         if edit.by == "outside":
-            self.outside.append(edit)
+            enter(self.outside, edit)
             self.answers[entry["request"]] = edit.at
             for branch in self.branches:
                 branch.ledger.timeline.add(edit)
@@ -105,13 +116,8 @@ class History:
 
     def _reserve(self, entry: Entry) -> None:
         self.reserved = entry["step"]
-
-    def _add(self, branch: Branch) -> None:
-        self.branches.append(branch)
-        self.timelines.append(branch.ledger.timeline)
-        # An attempt that died before it resumed has trained on nothing, and must not hide the one before.
-        if self.latest is None or (self.latest.checksum is None and not self.latest.changes):
-            self.latest = branch
+        if self.branches and not self._has_resumed:  # A plan for evaluation is only ever on branch 0.
+            self.latest = self.branches[0]
 
 
 def checksum_of(state: Any) -> str | None:

@@ -9,54 +9,69 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from urllib.parse import quote, unquote
 
 from pyarrow import fs
 
+from raysample.plan.checksum import checksum
+from raysample.plan.codec import MALFORMED
+
 Entry: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
 
 VERSION = 1
 FOLDER = "raysample"
 LARGEST_FILE = 2**30
 
 _JOINED = 256
-_TRIES = 4
+_THREADS = 16
+_PAUSES = (0.125, 0.25, 0.5)
+_OPENING = b'{"version": '
+_NOT_BLANK = re.compile(r"\S")
 _NAME = re.compile(r"(\d{10})(?:-(\d{10}))?\.jsonl")
 
 
+class OvertakenError(RuntimeError):
+    """Another process has added to the journal since this one read it."""
+
+
 class Journal:
-    """Use `read` first, and then `append`. One process at a time may append."""
+    """Use `read` first, and then `append`. Of two processes that append, the one that falls behind is refused."""
 
     def __init__(self, filesystem: Any, run_folder: str, key: str) -> None:
         self._filesystem = filesystem
         # With the prefix, not even a key of ".." leaves the folder.
         self.folder = f"{run_folder.rstrip('/')}/{FOLDER}/journal-{quote(key, safe='')}"
         self._count = 0
-        self._loose: list[bytes] = []
+        self._loose: list[Entry] = []
+        """The entries after the last joined file."""
         self._torn: str | None = None
 
     def read(self) -> list[Entry]:
         """All entries. A last one that was cut short was never acknowledged, and is left out."""
-        try:
+        # A writer may join files while they are listed or read.
+        with suppress(FileNotFoundError, ValueError):
             return self._read()
-        except FileNotFoundError:  # The writer joined some files meanwhile.
-            return self._read()
+        return self._read()
 
     def append(self, entry: Entry) -> None:
-        """Returns once the entry is stored."""
-        line = json.dumps({"version": VERSION, "number": self._count, **entry}, allow_nan=False).encode() + b"\n"
+        """Returns once the entry is stored. After an OSError it may be stored or not: read again."""
+        entry = {"version": VERSION, "number": self._count, **entry}
         if self._torn:
-            self._filesystem.delete_file(self._torn)
-            self._torn = None
+            self._remove_torn(self._torn)
         if not self._count:
-            self._filesystem.create_dir(self.folder)
-        self._create(self._path(self._count), line)
+            _retried(lambda: self._filesystem.create_dir(self.folder))
+        _retried(lambda: self._create(self._path(self._count), _line(entry)))
+        joined = self._joined_path(self._count)
+        # The entry's name was also free if another writer is so far ahead that it has joined that file away.
+        if _retried(lambda: self._exists(joined)):
+            raise _overtaken(joined)
         self._count += 1
-        self._loose.append(line)
+        self._loose.append(entry)
         if len(self._loose) >= _JOINED:
             with suppress(OSError):  # The entry is safe, and the next one tries again.
                 self._join()
@@ -64,27 +79,19 @@ class Journal:
     def _read(self) -> list[Entry]:
         spans = self._spans()
         paths = [self._path(*span) for span in spans]
-        with ThreadPoolExecutor(16) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             contents = list(pool.map(self._content, paths))
         entries: list[Entry] = []
-        self._loose, self._torn = [], None
+        joined, self._torn = 0, None
         for (first, last), path, content in zip(spans, paths, contents, strict=True):
             if first > len(entries):
                 raise ValueError(f"the journal in {self.folder} lacks entry {len(entries)}: restore the missing file")
-            try:
-                found = list(_parse(content, range(first, last + 1)))
-            except ValueError as error:
-                if first == last and path == paths[-1]:
-                    self._torn = path
-                    break
-                raise ValueError(f"the journal's file {path} is damaged ({error}): restore it") from error
-            if newer := [entry["version"] for entry in found if entry["version"] > VERSION]:
-                raise ValueError(
-                    f"{path} has format version {newer[0]}, and this raysample reads up to {VERSION}: upgrade it"
-                )
-            entries[first:] = found
-            self._loose = [*self._loose, content.rstrip() + b"\n"] if first == last else []
-        self._count = len(entries)
+            if first == last and path == paths[-1] and _is_torn(content):
+                self._torn = path
+                break
+            entries[first:] = _entries(path, content, range(first, last + 1))
+            joined = joined if first == last else last + 1
+        self._count, self._loose = len(entries), entries[joined:]
         return entries
 
     def _spans(self) -> list[tuple[int, int]]:
@@ -108,28 +115,34 @@ class Journal:
                 raise ValueError(f"{path} is not part of a journal: it is larger than {LARGEST_FILE // 2**20} MiB")
             return bytes(stream.read())
 
+    def _joined_path(self, number: int) -> str:
+        first = number - number % _JOINED
+        return self._path(first, first + _JOINED - 1)
+
+    def _exists(self, path: str) -> bool:
+        return bool(self._filesystem.get_file_info(path).type != fs.FileType.NotFound)
+
+    def _remove_torn(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            if _is_torn(self._content(path)):  # If not, another writer has put an entry in its place.
+                self._filesystem.delete_file(path)
+        self._torn = None
+
     def _join(self) -> None:
-        numbers = range(self._count - len(self._loose), self._count)
-        self._create(self._path(numbers[0], numbers[-1]), b"".join(self._loose))
-        self._loose = []
-        # The last stays: were it gone, a second job that is about to write it would not notice this one.
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(self._filesystem.delete_file, map(self._path, numbers[:-1])))
+        entries = self._loose[:_JOINED]
+        self._create(self._joined_path(entries[0]["number"]), b"".join(map(_line, entries)))
+        del self._loose[:_JOINED]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._filesystem.delete_file, (self._path(entry["number"]) for entry in entries)))
 
     def _create(self, path: str, content: bytes) -> None:
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                if self._filesystem.get_file_info(path).type == fs.FileType.NotFound:
-                    self._write(path, content)
-                elif self._content(path) != content:
-                    raise RuntimeError(
-                        f"another job has written {path}: two runs at once need different names or storage"
-                    )
+        """Write a file that is not there yet. It may be done again, if there is no telling whether it worked."""
+        with suppress(FileExistsError):
+            if not self._exists(path):
+                self._write(path, content)
                 return
-            except OSError:
-                if not tries_left:
-                    raise
-                time.sleep(1 / 2**tries_left)
+        if self._content(path) != content:
+            raise _overtaken(path)
 
     def _write(self, path: str, content: bytes) -> None:
         draft = f"{self.folder}/.{uuid.uuid4().hex}.tmp"
@@ -152,27 +165,76 @@ def journal_keys(filesystem: Any, run_folder: str) -> list[str]:
     )
 
 
-def _parse(content: bytes, numbers: range) -> Iterator[Entry]:
-    lines = [line for line in content.splitlines() if line.strip()]
-    if len(lines) != len(numbers):
-        raise ValueError(f"it has {len(lines)} entries, not {len(numbers)}")
-    for number, line in zip(numbers, lines, strict=True):
-        try:
-            entry = json.loads(line)
-        except RecursionError:
-            entry = None
-        if not isinstance(entry, dict) or not isinstance(entry.get("version"), int) or entry.get("number") != number:
-            raise ValueError(f"entry {number} is not where it should be")
-        yield entry
+def _line(entry: Entry) -> bytes:
+    return json.dumps(entry | {"checksum": checksum(entry)}, allow_nan=False).encode() + b"\n"
+
+
+def _values(content: bytes) -> Iterator[Any]:
+    """The JSON values in a file, in any encoding and layout that an editor may have saved them in."""
+    text, decoder, end = content.decode(json.detect_encoding(content)), json.JSONDecoder(), 0
+    while start := _NOT_BLANK.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
+
+
+def _is_torn(content: bytes) -> bool:
+    """Whether this is the start of a line, and no more. After a power cut, zeros may stand for the rest."""
+    start = content.rstrip(b"\0")
+    if b"\n" in start or b"\r" in start or not _OPENING.startswith(start[: len(_OPENING)]):
+        return False
+    try:
+        return not list(_values(content))
+    except (ValueError, RecursionError):
+        return True
+
+
+def _entries(path: str, content: bytes, numbers: range) -> list[Entry]:
+    try:
+        entries = list(_values(content))
+        newest = max((entry["version"] for entry in entries), default=VERSION)
+        if newest <= VERSION:
+            if [entry["number"] for entry in entries] != list(numbers):
+                raise ValueError(f"it does not hold the entries from {numbers[0]} to {numbers[-1]}, each once")
+            for entry in entries:
+                if entry.pop("checksum") != checksum(entry):
+                    raise ValueError(f"entry {entry['number']} does not match its checksum")
+            return entries
+    except MALFORMED as error:
+        cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the journal's file {path} is damaged or was edited ({cause}): restore it") from error
+    raise ValueError(f"{path} has format version {newest}, and this raysample reads up to {VERSION}: upgrade it")
+
+
+def _overtaken(path: str) -> OvertakenError:
+    return OvertakenError(
+        f"another job has written {path}, and so has taken over this run: two runs at once need different names"
+    )
+
+
+def _retried(action: Callable[[], _T]) -> _T:
+    for pause in _PAUSES:
+        with suppress(OSError):
+            return action()
+        time.sleep(pause)
+    return action()
 
 
 def _write_durably(draft: str, path: str, content: bytes) -> None:
     """pyarrow has no fsync, and without one a power cut could take back what was acknowledged."""
-    with open(draft, "wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    os.rename(draft, path)
+    try:
+        with open(draft, "wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        try:
+            os.link(draft, path)  # Unlike a rename, it fails if another writer came first.
+        except FileExistsError:
+            raise
+        except OSError:  # Some mounts have no links.
+            os.rename(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
     with suppress(OSError):  # Some mounts cannot sync a folder.
         folder = os.open(os.path.dirname(path), os.O_RDONLY)
         try:

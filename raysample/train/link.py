@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -13,7 +14,7 @@ from raysample.plan.outline import Outline
 from raysample.plan.plan import Plan, with_history
 from raysample.plan.state import Fingerprints
 from raysample.sources.source import Source
-from raysample.train.calls import answer
+from raysample.train.calls import UnansweredError, answer
 from raysample.train.coordinator import Papers, Seat, UnknownSeatError
 
 _ATTACHMENTS = 5
@@ -50,10 +51,11 @@ class Link:
             for _ in range(_ATTACHMENTS):
                 try:
                     return answer(reference, self.seconds + longer, what)
-                except UnknownSeatError:
-                    self.attach()
-                    reference = remote(self.seat, *arguments)
-            raise RuntimeError(f"the raysample coordinator restarted {_ATTACHMENTS} times before it could {what}")
+                except UnknownSeatError as error:
+                    cause = error
+                self.attach()
+                reference = remote(self.seat, *arguments)
+            raise UnansweredError(f"the raysample coordinator failed {_ATTACHMENTS} times to {what}: {cause}")
 
         return wait
 
@@ -72,6 +74,7 @@ class RemotePlanner:
         self._interval = max(1.0, link.seat.group.size / _NOTES_A_SECOND)
         self._note_due = 0.0
         self._last_note: Any = None
+        self._doubt: UnansweredError | None = None
 
     def start(self) -> Position:
         position: Position = self._link.ask("say where training stands", "position", self.branch, self._step)
@@ -98,7 +101,11 @@ class RemotePlanner:
     def change(self, request: Request, earliest: int, timeout: float) -> tuple[int, Position]:
         link = self._link
         vote = (self.branch, link.changes[self.branch], earliest, None if link.seat.rank else request, timeout)
-        holds_from, position = link.begin("make a change", "change", *vote, longer=timeout)()
+        try:
+            holds_from, position = link.begin("make a change", "change", *vote, longer=timeout)()
+        except UnansweredError as error:
+            self._doubt = error
+            raise
         link.changes[self.branch] += 1
         return holds_from, position
 
@@ -110,6 +117,11 @@ class RemotePlanner:
         return with_history(Outline(rules, timeline.course, dict(self._sources)), timeline)
 
     def note(self, position: Position, waited: float) -> None:
+        if self._doubt:
+            raise RuntimeError(
+                "this loader cannot go on, because the other ranks may have made a change that it has not heard of: "
+                "let the worker fail, so that training resumes from the checkpoint"
+            ) from self._doubt
         if not self._reports:
             return
         self._progress = position.step, waited
@@ -120,8 +132,9 @@ class RemotePlanner:
         if self._last_note is not None:
             if not ray.wait([self._last_note], timeout=0)[0]:
                 return
-            try:
-                answer(self._last_note, link.seconds, "hear of progress")
-            except UnknownSeatError:
-                link.attach()  # Now, and not at the next lease, so that a restarted coordinator can be steered.
+            with suppress(UnansweredError):  # The steps in hand are good, and the next lease reports it.
+                try:
+                    answer(self._last_note, link.seconds, "hear of progress")
+                except UnknownSeatError:
+                    link.attach()  # Now, and not at the next lease, so that a restarted coordinator can be steered.
         self._last_note = link.coordinator.ask.remote(link.seat, "note", link.seat.rank, *self._progress)

@@ -32,13 +32,13 @@ def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, file
     description = describe(rules, {})
     saved = read_state(filesystem, folder, key)
     history = History(rules, course)
-    entries = Journal(filesystem, folder if saved is None else posixpath.dirname(folder), key).read()
-    for entry in entries:
+    for entry in Journal(filesystem, folder if saved is None else posixpath.dirname(folder), key).read():
         history.apply(entry)
     if saved is not None:
         state = State.from_dict(saved)
-        # With the journal, the steps of an older version of the plan are known too.
-        require_consent(state.plan, description, differences(state.plan, description) if entries else ())
+        # If the run went on under this plan, it also serves for the checkpoints of that run's earlier plans.
+        went_on = history.latest and not differences(describe(history.latest.ledger.rules, {}), description)
+        require_consent(state.plan, description, differences(state.plan, description) if went_on else ())
         return with_history(
             plan._outline, resumed(rules, course, state, [plan._timeline, *history.timelines], history.outside)
         )
