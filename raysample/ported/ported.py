@@ -19,7 +19,7 @@ from raysample.ported.iterables import IterableSource
 from raysample.ported.sampled import SampledCourse
 from raysample.samplers import ConcatDataset, checks
 from raysample.samplers.mixture import Mixture
-from raysample.sources.adapt import as_source
+from raysample.sources.adapt import as_source, is_instance
 from raysample.sources.fingerprint import digest
 from raysample.sources.source import Source
 
@@ -73,7 +73,7 @@ class Ported:
         if whole("loader_workers", loader_workers) and (not is_concat or _iterables(sources)):
             raise ValueError(f"loader_workers={loader_workers} is only for a ConcatDataset of map-style datasets")
         # A class that is not known may look into the data, as one that balances labels does.
-        needs_data = not is_known(sampler) and hasattr(data, "__len__")
+        needs_data = not is_known(sampler) and hasattr(data, "__len__") and not is_instance(data, "ray.data", "Dataset")
         vars(self).update(
             _sampler=sampler,
             _data=data if needs_data else None,

@@ -2,7 +2,6 @@
 
 import bisect
 import collections
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -116,8 +115,8 @@ class Draws:
             return itertools.islice(itertools.cycle(range(len(self._parts))), self._last + 1, None)
         # The arithmetic of numpy's `choice`, without the checks that it repeats at every call.
         bounds = np.cumsum(self._shares)
-        locate = functools.partial(bisect.bisect_right, (bounds / bounds[-1]).tolist())
-        return map(locate, iter(self._random.random_sample, None))
+        samples = itertools.starmap(self._random.random_sample, itertools.repeat(()))
+        return map(bisect.bisect_right, itertools.repeat((bounds / bounds[-1]).tolist()), samples)
 
 
 def nothing_to_draw(numbers: Sequence[int]) -> ValueError:

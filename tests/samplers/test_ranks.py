@@ -44,7 +44,11 @@ def test_warns_when_a_seed_cannot_be_shared():
         samplers.TrainingSampler(range(5), 2, 0)
 
 
-def _in_group(rank, folder):
+def _two_passes(dataset):
+    return [list(DataLoader(dataset, None, num_workers=1, multiprocessing_context="fork")), list(dataset)]
+
+
+def _in_group(rank, folder, concat):
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", world_size=2, rank=rank)
     np.random.seed(rank)
     names = ["TrainingSampler", "NaiveSampler", "NodeDistributedSampler"]
@@ -52,16 +56,19 @@ def _in_group(rank, folder):
     for cls in (samplers.NodeDistributedSampler, samplers.NodeDistributedEpochSampler):
         with pytest.raises(ValueError, match=r"local_size \[1, 2\]"):
             cls(range(20), local_rank=0, local_size=rank + 1)
+    report["passes"] = _two_passes(concat)
     (folder / f"{rank}.json").write_text(json.dumps(report))
     dist.destroy_process_group()
 
 
 def test_a_process_group_agrees_on_seeds_and_refuses_unequal_nodes(tmp_path):
-    mp.spawn(_in_group, (tmp_path,), nprocs=2)
+    mp.spawn(_in_group, (tmp_path, concat := build("ConcatDataset", [9, 5], 1, 0, seed=1)), nprocs=2)
+    passes = _two_passes(concat)
     seeds = np.random.RandomState(0).randint(2**31, size=3).tolist()
     for rank in range(2):
         report, own = json.loads((tmp_path / f"{rank}.json").read_text()), np.random.RandomState(rank)
         assert report["ports"] == [take(build("TrainingSampler", 20, 2, rank, seed=seed), 15) for seed in seeds]
+        assert report["passes"] == passes  # Ranks that were handed one dataset count their own passes.
         own.randint(2**31, size=3)
         assert report["next"] == own.rand()
 
