@@ -25,17 +25,19 @@ def retuned(mark: Mark, tuning: Tuning, *, stride: int = 1, least: int = 1) -> M
 
 def draw(stream: Stream, mark: Mark, ahead: Ints) -> Batch:
     """The draws that lie this far beyond `mark`, in its epoch."""
-    seed, blend = mark.tuning.seed, mark.blend
+    sources, draws = locate(stream, mark, ahead)
+    if mark.blend is None:
+        return Batch(stream.rows_of_pass(mark.tuning.seed, mark.epoch, ahead + mark.offset), sources, draws)
+    return Batch(stream.rows(mark.tuning.seed, sources, draws), sources, draws)
+
+
+def locate(stream: Stream, mark: Mark, ahead: Ints) -> tuple[Ints, Ints]:
+    """The source of each such draw and its number there, without the work of finding its row."""
+    blend = mark.blend
     if blend is None:
-        positions = ahead + mark.offset
-        earlier = np.int64(mark.epoch * mark.tuning.epoch_length % 2**62)
-        return Batch(
-            stream.rows_of_pass(seed, mark.epoch, positions), np.zeros(len(ahead), np.int64), positions + earlier
-        )
+        return np.zeros(len(ahead), np.int64), ahead + (mark.epoch * mark.tuning.epoch_length % 2**62 + mark.offset)
     if blend.stride == 1:
-        sources, draws = stream.locate(blend, ahead)
-    else:
-        turns, within = np.divmod(ahead, blend.stride)
-        sources, draws = stream.locate(blend, turns)
-        draws += within
-    return Batch(stream.rows(seed, sources, draws), sources, draws)
+        return stream.locate(blend, ahead)
+    turns, within = np.divmod(ahead, blend.stride)
+    sources, draws = stream.locate(blend, turns)
+    return sources, draws + within

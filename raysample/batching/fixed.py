@@ -1,15 +1,21 @@
 """Steps of a fixed number of rows. Any step is found in closed form, and a rank computes its own rows only."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
+from raysample._arrays import Ints
 from raysample._checks import whole
 from raysample.batching import drawing
 from raysample.batching.batch import Batch
 from raysample.batching.course import Mark, Tuning
 from raysample.batching.dealing import Shares, even_slice
+from raysample.batching.lanes import Lanes, slice_of
+from raysample.order.permutation import CHUNK
 from raysample.order.seeds import derive, derive_each
 from raysample.order.stream import Stream
 
@@ -62,13 +68,44 @@ class FixedCourse:
         return mark.step + rest + (epoch - mark.epoch - 1) * full
 
     def batch(self, mark: Mark, step: int) -> Batch:
-        return self.shares(mark, range(step, step + 1), 0, 1).rows
+        if self._lanes is None:
+            return self.shares(mark, range(step, step + 1), 0, 1).rows
+        mark = self.advance(mark, step)
+        ((ahead, cuts),) = self._arranged(self._lanes, mark, 1)
+        return replace(drawing.draw(self.stream, mark, ahead), cuts=tuple(cuts.tolist()))
 
     def shares(self, mark: Mark, steps: range, rank: int, world_size: int) -> Shares:
         mark = self.advance(mark, steps.start)
+        if self._lanes is None:
+            ahead, counts, sizes = self._slices(mark, len(steps), rank, world_size)
+            widest = -(-sizes // world_size)
+        else:
+            slices, facts = [], []
+            for step, cuts in self._arranged(self._lanes, mark, len(steps)):
+                start, count, most = slice_of(cuts, rank, world_size)
+                slices.append(step[start : start + count].copy() if count else step[[rank % len(step)]])
+                facts.append((count, most, len(step)))
+            ahead, (counts, widest, sizes) = np.concatenate(slices), np.array(facts).T
+        unknown: list[float] = [0] * len(steps)
+        return Shares(drawing.draw(self.stream, mark, ahead), counts, widest, sizes, unknown, unknown)
+
+    def shapes(self, mark: Mark, steps: range) -> Iterable[tuple[int, int]]:
+        if self._lanes is None:
+            return (steps[0], len(steps) - 1), (steps[-1], 1)
+        # One source comes back to the same lanes after a few steps. A mix need never.
+        lanes, full = len(self._lanes.seats), steps[:-1]
+        period = len(steps) if mark.blend else lanes // math.gcd(lanes, int(mark.tuning.batch))
+        return chain(((step, len(full[turn::period])) for turn, step in enumerate(full[:period])), [(steps[-1], 1)])
+
+    @cached_property
+    def _lanes(self) -> Lanes | None:
+        return Lanes.of(self.stream.lanes)
+
+    def _slices(self, mark: Mark, steps: int, rank: int, world_size: int) -> tuple[Ints, Ints, Ints]:
+        """How far beyond `mark` a rank's draws of so many steps lie; its real rows in each step; each step's size."""
         batch = int(mark.tuning.batch)
-        starts = np.arange(len(steps)) * batch
-        sizes = np.full(len(steps), batch)
+        starts = np.arange(steps) * batch
+        sizes = np.full(steps, batch)
         if not self.one_source_per_step:
             sizes[-1] = min(batch, mark.tuning.epoch_length - mark.offset - int(starts[-1]))
         firsts, counts = even_slice(sizes, rank, world_size)
@@ -85,11 +122,19 @@ class FixedCourse:
             ahead += np.repeat((firsts + turn) % sizes - (ends - held), held)
             size = np.repeat(sizes, held)
             ahead += np.repeat(starts, held) - size * (ahead >= size)
-        unknown: list[float] = [0] * len(steps)
-        return Shares(drawing.draw(self.stream, mark, ahead), counts, -(-sizes // world_size), sizes, unknown, unknown)
+        return ahead, counts, sizes
 
-    def shapes(self, mark: Mark, steps: range) -> Iterable[tuple[int, int]]:
-        return (steps[0], len(steps) - 1), (steps[-1], 1)
+    def _arranged(self, lanes: Lanes, mark: Mark, steps: int) -> Iterator[tuple[Ints, Ints]]:
+        """For each of so many steps: how far beyond `mark` its draws lie, sorted by lane, and the lanes' cuts."""
+        batch = int(mark.tuning.batch)
+        at_once = max(1, CHUNK // batch)
+        for first in range(0, steps, at_once):
+            here = self.advance(mark, mark.step + first)
+            ahead = self._slices(here, min(at_once, steps - first), 0, 1)[0]
+            sources, draws = drawing.locate(self.stream, here, ahead)
+            for start in range(0, len(ahead), batch):
+                order, cuts = lanes.arrange(sources[start : start + batch], draws[start : start + batch])
+                yield ahead[start + order] + first * batch, cuts
 
     def _stride(self, tuning: Tuning) -> int:
         return int(tuning.batch) if self.one_source_per_step else 1

@@ -1,5 +1,6 @@
 """Orders over one source."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from raysample._arrays import Ints
 from raysample._checks import whole
 from raysample.order.permutation import permute
 from raysample.sources.adapt import as_source
-from raysample.sources.source import Source
+from raysample.sources.source import Source, StoredInBlocks
 
 
 class Walk(Protocol):
@@ -61,6 +62,13 @@ class Shuffle(Order):
 
     def __init__(self, source: Any) -> None:
         source = checked_source(source)
+        if isinstance(source, StoredInBlocks) and source.nbytes > source.cache_bytes and len(source.block_bounds) > 2:
+            warnings.warn(
+                f"a full shuffle of {source.nbytes / 2**20:,.1f} MiB through a cache of "
+                f"{source.cache_bytes / 2**20:,.1f} MiB will fetch the same blocks again for every batch: "
+                "use BlockShuffle, or raise cache_bytes",
+                stacklevel=2,
+            )
         super().__init__(source, ShuffledWalk(source.length))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from raysample._arrays import Ints, Keys
 from raysample.order.blend import Blend
+from raysample.order.blocks import BlockWalk
 from raysample.order.orders import ShuffledWalk, StraightWalk, Walk
 from raysample.order.permutation import permute
 from raysample.order.seeds import derive, derive_each
@@ -22,6 +23,7 @@ class Stream:
     def __init__(self, walks: Mapping[str, Walk]) -> None:
         self.names = tuple(walks)
         self.walks = tuple(walks.values())
+        self.lanes = {name: walk.lanes if isinstance(walk, BlockWalk) else 0 for name, walk in walks.items()}
         self._numbers = {name: number for number, name in enumerate(walks)}
         self._lengths = np.array([walk.length for walk in self.walks])
         self._shuffled = np.array([isinstance(walk, ShuffledWalk) for walk in self.walks])

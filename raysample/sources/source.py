@@ -35,6 +35,23 @@ class RemoteReader(TableReader, Protocol):
 
 
 @runtime_checkable
+class StoredInBlocks(Protocol):
+    """A source whose rows can only be fetched a block at a time."""
+
+    @property
+    def block_bounds(self) -> Ints:
+        """Where each block begins, and where the last ends. None is empty."""
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory all blocks would take."""
+
+    @property
+    def cache_bytes(self) -> int:
+        """The most that a reader keeps of them."""
+
+
+@runtime_checkable
 class Source(Protocol):
     """A picklable description of rows, made on the driver and opened on each worker."""
 

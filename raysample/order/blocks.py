@@ -1,0 +1,147 @@
+"""A shuffle that reads a few blocks at a time, and is still the same on any number of ranks.
+
+A pass shuffles the blocks and puts them end to end. That line of rows is cut into lanes of nearly equal length, and
+position p takes the next row of lane p mod lanes. Within a lane, the rows of a window of blocks are permuted together.
+
+A block at the edge of two lanes is shared by them. So that it is still read once, lanes that go to the same rank lie
+side by side, and every other one runs backwards: neighbours then reach the block between them at the same time.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from raysample._arrays import Ints
+from raysample._checks import whole
+from raysample.order.orders import Order, checked_source
+from raysample.order.permutation import permute
+from raysample.order.seeds import derive, derive_each
+from raysample.sources.adapt import is_instance
+from raysample.sources.fingerprint import digest
+from raysample.sources.runs import run_bounds
+from raysample.sources.source import StoredInBlocks
+
+MOST_LANES = 2**16
+_PASSES_KEPT = 3
+
+
+class BlockShuffle(Order):
+    """Every row once a pass, shuffled so that a rank reads a few blocks at a time, and few that another rank reads.
+
+    A worker holds `window` blocks for each of its lanes: `lanes * window / world_size` in all.
+
+    Args:
+        source: Any source. A Ray Dataset stays spread over the cluster, so it may be larger than any node.
+        lanes: The most ranks that can share the reading. Choose a multiple of every world size that the run may have.
+        window: How many blocks of a lane are shuffled together.
+        block_rows: Rows in a block. By default the blocks are a Parquet source's row groups, and otherwise runs of
+            about 1,000 rows: fewer in a source of under a million rows, and more in one of over 67 million.
+        cache_bytes: For a Ray Dataset, the most that a worker keeps of it. By default 4 GiB.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        lanes: int = 16,
+        window: int = 4,
+        block_rows: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        lanes, window = whole("lanes", lanes, 1, MOST_LANES), whole("window", window, 1)
+        block_rows = None if block_rows is None else whole("block_rows", block_rows, 1)
+        if is_instance(source, "ray.data", "Dataset"):
+            from raysample.sources.ray_blocks import spread_dataset
+
+            source = spread_dataset(source, block_rows, cache_bytes)
+        elif cache_bytes is not None:
+            raise ValueError(
+                f"cache_bytes={cache_bytes!r} is for a Ray Dataset, not a {type(source).__name__}: "
+                "leave it out here, and give a Parquet source its own"
+            )
+        source = checked_source(source)
+        if block_rows is None and isinstance(source, StoredInBlocks):
+            bounds = source.block_bounds
+        else:
+            bounds = run_bounds(source.length, block_rows)
+        super().__init__(source, BlockWalk(bounds, lanes, window))
+
+
+class _Line(NamedTuple):
+    """One pass's blocks, end to end."""
+
+    blocks: Ints
+    block_edges: Ints
+    lane_starts: Ints
+    lane_strides: Ints
+    window_edges: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class BlockWalk:
+    bounds: Ints
+    """Where each block begins, and where the last ends. None is empty."""
+    lanes: int
+    window: int
+    _recent: list[tuple[int, _Line]] = field(default_factory=list, init=False, repr=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.bounds, self.lanes, self.window)
+
+    @property
+    def length(self) -> int:
+        return int(self.bounds[-1])
+
+    def describe(self) -> str:
+        blocks = f"{len(self.bounds) - 1} blocks {digest(self.bounds.astype('<i8'))}"
+        return f"BlockShuffle(lanes={self.lanes}, window={self.window}, {blocks})"
+
+    def rows(self, positions: Ints, key: int) -> Ints:
+        line = self._line(key)
+        along, lanes = np.divmod(positions, self.lanes)
+        places = line.lane_starts[lanes] + along * line.lane_strides[lanes]
+        windows, within = _stirred(places, line.window_edges, derive(key, "windows"))
+        # Stirred again, so that where a lane's edge cuts a block, each side gets a new choice of its rows every pass.
+        slots, within = _stirred(line.window_edges[windows] + within, line.block_edges, derive(key, "rows"))
+        rows: Ints = self.bounds[line.blocks[slots]] + within
+        return rows
+
+    def _line(self, key: int) -> _Line:
+        for known, line in tuple(self._recent):
+            if known == key:
+                return line
+        count = len(self.bounds) - 1
+        blocks = permute(np.arange(count), count, derive(key, "blocks"))
+        block_edges = np.concatenate([[0], np.cumsum(np.diff(self.bounds)[blocks])])
+        seats = seats_of(self.lanes)
+        least, extra = divmod(self.length, self.lanes)
+        lane_edges = np.concatenate([[0], np.cumsum(least + (np.argsort(seats) < extra))])
+        backward = seats % 2
+        window_edges = np.union1d(block_edges[:: self.window], lane_edges)
+        line = _Line(blocks, block_edges, lane_edges[seats + backward] - backward, 1 - 2 * backward, window_edges)
+        self._recent[:] = [(key, line), *self._recent[: _PASSES_KEPT - 1]]
+        return line
+
+
+def seats_of(lanes: int) -> Ints:
+    """Each lane's place on the line, and in a step: its number with the digits reversed.
+
+    Ranks take runs of seats, so the consecutive lanes that a small step draws from fall to different ranks.
+    """
+    numbers, seats = np.arange(lanes), np.zeros(lanes, np.int64)
+    left, factor = lanes, 2
+    while left > 1:
+        while left % factor:
+            factor += 1
+        left //= factor
+        numbers, digits = np.divmod(numbers, factor)
+        seats += digits * left
+    return seats
+
+
+def _stirred(places: Ints, edges: Ints, key: int) -> tuple[Ints, Ints]:
+    """The stretch between `edges` that holds each place, and where that stretch's permutation sends the place."""
+    stretches = np.searchsorted(edges, places, side="right") - 1
+    starts = edges[stretches]
+    return stretches, permute(places - starts, edges[stretches + 1] - starts, derive_each(key, stretches))
