@@ -40,3 +40,68 @@ def collate_format(collate_fn: Any) -> str:
 def is_device_wrapper(value: object) -> bool:
     """Whether this is what `prepare_data_loader` wraps a loader in, which reads one batch ahead of the loop."""
     return type(value).__module__.startswith("ray.train") and type(value).__name__ == "_WrappedDataLoader"
+
+
+def counted_blocks(materialized: Any) -> list[tuple[Any, int]]:
+    """A reference to each block of a materialised Dataset that has rows, in their order, and how many it has."""
+    entries = (entry for bundle in materialized.iter_internal_ref_bundles() for entry in bundle.blocks)
+    return [(entry.ref, entry.metadata.num_rows) for entry in entries if entry.metadata.num_rows]
+
+
+def block_as_arrow(block: Any) -> Any:
+    """A block as an Arrow table. One Dataset may hold both those and pandas frames."""
+    from ray.data.block import BlockAccessor
+
+    return BlockAccessor.for_block(block).to_arrow()
+
+
+def columns_as_arrow(columns: dict[str, Any]) -> Any:
+    """Lists or arrays as an Arrow table, with Ray's own types for tensors and for other objects."""
+    from ray.data.block import BlockAccessor
+
+    return block_as_arrow(BlockAccessor.batch_to_block(columns))
+
+
+def concat_blocks(tables: list[Any]) -> Any:
+    """Arrow tables end to end. Missing columns become nulls, numbers widen, and tensors of other shapes go ragged."""
+    from ray.data._internal.arrow_ops.transform_pyarrow import concat
+
+    return concat(tables, promote_types=True, preserve_order=True)
+
+
+def take_rows(table: Any, rows: Any) -> Any:
+    """`table.take`, also for columns of Ray's types in several chunks."""
+    from ray.data._internal.arrow_ops.transform_pyarrow import take_table
+
+    return take_table(table, rows)
+
+
+def load_tensor_types(schema: Any) -> bool:
+    """Teach Arrow Ray's tensor types, if a Parquet file's schema has one that it read as a flat list. Says if so."""
+    names = [(field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema]
+    if is_needed := any(name.startswith(b"ray.data.") and b"tensor" in name for name in names):
+        import ray.data.extensions  # noqa: F401
+    return is_needed
+
+
+def stream_eagerly(dataset: Any) -> None:
+    """Make an endless Dataset pass on each block at once, quietly, and wait for its input for as long as it takes.
+
+    Ray's budgets are lifted: they let a starved operator run only when no task does, and here the reader always does.
+    """
+    from ray.data._internal.execution.backpressure_policy import ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY
+
+    context = dataset.context
+    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [])
+    context.op_resource_reservation_enabled = False
+    context.execution_options.preserve_order = False
+    context.target_max_block_size = 1
+    context.execution_no_progress_timeout_s = -1
+    context.issue_detectors_config.detectors = []
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+
+def stop_execution(dataset: Any) -> None:
+    """Cancel the tasks and end the actors of a Dataset that is being iterated."""
+    if executor := dataset._current_executor:
+        executor.shutdown(force=True)

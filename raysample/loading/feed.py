@@ -12,6 +12,8 @@ from raysample.loading.tickets import Cursor, Ticket, Tickets
 from raysample.loading.transfer import on_device
 
 _NO_BATCH = object()
+_NOTICE = 32
+"""How many micro-batches ahead, at the least, a source that fetches its rows is told of them."""
 
 
 class Feed:
@@ -60,9 +62,24 @@ class Feed:
 def _jobs(tickets: Tickets, shelf: Shelf, issued: "deque[Ticket | Exception]") -> Iterator[Job]:
     """An error here waits its turn in `issued`: the batches that are already under way are good."""
     try:
-        for ticket in tickets:
+        is_remote = any(reader is None for reader in shelf.fetcher.readers)
+        for ticket in _drawn_early(tickets) if is_remote else tickets:
             job = shelf.job(ticket.rows, ticket.seed)
             issued.append(ticket)
             yield job
     except Exception as error:
         issued.append(error)
+
+
+def _drawn_early(tickets: Tickets) -> Iterator[Ticket]:
+    """Sources hear of rows as their tickets are drawn. The lead grows step by step, so that a restart stays cheap."""
+    waiting: deque[Ticket] = deque()
+    try:
+        while True:
+            waiting.append(next(tickets))
+            yield waiting.popleft()
+            if len(waiting) < _NOTICE:
+                waiting.append(next(tickets))
+    except Exception:
+        yield from waiting
+        raise

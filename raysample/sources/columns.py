@@ -1,6 +1,6 @@
 """Arrow columns as numpy arrays, and rows from several places joined into one set of columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,16 @@ def to_numpy(array: Any) -> Array:
 def objects(values: Sequence[Any] | Array) -> Array:
     """A one-dimensional array of these values, whatever they are."""
     return np.fromiter(values, object, len(values))
+
+
+def as_record(sample: Any) -> Mapping[str, Any]:
+    """Any sample as a row of a table. As in Ray Data, a bare value goes in a column called "item"."""
+    if isinstance(sample, Mapping):
+        return sample
+    if isinstance(sample, tuple):
+        names = getattr(sample, "_fields", [f"item_{number}" for number in range(len(sample))])
+        return dict(zip(names, sample, strict=True))
+    return {"item": sample}
 
 
 def join_columns(pieces: Sequence[Columns], order: Ints) -> Columns:
