@@ -1,0 +1,197 @@
+"""Real TorchTrainer runs. Each costs many seconds, so one run checks many things."""
+
+import json
+import os
+import pickle
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import ray
+import ray.data
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train import Checkpoint, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer, prepare_data_loader
+
+import raysample as rs
+from raysample.train.coordinator import NAMESPACE
+from tests.helpers import pairs, reference
+
+SEED = 0x5EED_5EED_5EED
+
+
+def fit(loop, datasets, workers, folder, **scaling):
+    """Run `loop` on every worker, and return what each one returned."""
+
+    def recording():
+        result = loop()
+        Path(folder, f"rank{ray.train.get_context().get_world_rank()}").write_bytes(pickle.dumps(result))
+
+    with rs.DataConfig() as config:
+        TorchTrainer(
+            recording,
+            datasets=datasets,
+            dataset_config=config,
+            torch_config=TorchConfig(backend="gloo"),
+            scaling_config=ScalingConfig(num_workers=workers, **scaling),
+            run_config=RunConfig(name="run", storage_path=str(folder)),
+        ).fit()
+    return [pickle.loads(Path(folder, f"rank{rank}").read_bytes()) for rank in range(workers)]
+
+
+def three_kinds_of_source():
+    """A row's id is 100 x its source + its number."""
+    sources = {
+        "ray": ray.data.range(17, override_num_blocks=3),
+        "arrow": pa.table({"id": range(100, 109)}),
+        "recipe": rs.Recipe(lambda: [{"id": 200 + row} for row in range(5)], length=5),
+    }
+    return rs.Plan(rs.Mix(sources, {"ray": 3, "arrow": 2, "recipe": 1}), batch=7, seed=SEED)
+
+
+def seven_steps_and_a_checkpoint():
+    loader = ray.train.get_dataset_shard("train").loader(micro_batch=2, num_workers=1)
+    held_out = ray.train.get_dataset_shard("val").loader(resume=False)
+    received, validated = defaultdict(list), []
+    while True:
+        for batch in loader:
+            step = loader.step
+            dist.barrier()
+            received[step.number] += [divmod(row, 100) for row in batch["id"][step.mask].tolist()]
+            if step.sync and len(received) == 7:
+                for rows in held_out:
+                    dist.barrier()
+                    validated += rows[held_out.step.mask].tolist()
+                with tempfile.TemporaryDirectory() as folder:
+                    loader.save(folder)
+                    ray.train.report({}, Checkpoint.from_directory(folder))
+                return received, validated, loader.state_dict()
+
+
+def test_workers_receive_the_plans_rows_on_one_two_and_three_workers(cluster, tmp_path):
+    plan = three_kinds_of_source()
+    datasets = {"train": plan, "val": rs.Plan(rs.InOrder(range(11)), batch=4)}
+    for job, workers in enumerate([2, 3, 1]):
+        received, validated, states = zip(*fit(seven_steps_and_a_checkpoint, datasets, workers, tmp_path), strict=True)
+        batches = {step: [pair for rank in received for pair in rank[step]] for step in received[0]}
+        assert batches == reference(plan, range(7 * job, 7 * job + 7))
+        assert sorted(row for rank in validated for row in rank) == list(range(11))
+        assert all(state == states[0] for state in states)
+
+    def checkpoint_of_other_plans():
+        seen = {"other": refusal(ray.train.get_dataset_shard("train").loader)}
+        seen["missing"] = refusal(lambda: list(ray.train.get_dataset_shard("new").loader()))
+        loader = ray.train.get_dataset_shard("new").loader(accept="no_state")
+        return seen, [loader.step.number for _ in loader]
+
+    datasets = {"train": rs.Plan(rs.Mix({"ray": range(17)}), 7), "new": rs.Plan(range(4), 2)}
+    ((seen, steps),) = fit(checkpoint_of_other_plans, datasets, 1, tmp_path)
+    assert f"'seed': {SEED} in the state, 0 now" in seen["other"]
+    assert "has no raysample-new.json" in seen["missing"]
+    assert "accept='no_state'" in seen["missing"]
+    assert steps == [0, 1]
+
+
+def refusal(attempt):
+    with pytest.raises(ValueError, match=r".") as caught:
+        attempt()
+    return str(caught.value)
+
+
+def in_rays_style():
+    shard, rank = ray.train.get_dataset_shard("table"), ray.train.get_context().get_world_rank()
+    seen = {"refusals": {}, "epochs": []}
+    for name, value in {"batch_size": 4, "drop_last": True, "local_shuffle_buffer_size": 9}.items():
+        seen["refusals"][name] = refusal(lambda: shard.iter_torch_batches(**{name: value}))  # noqa: B023
+    for batches in (
+        lambda: shard.iter_torch_batches(batch_size=2, dtypes={"id": torch.float32}),
+        lambda: shard.iter_torch_batches(batch_size=2, dtypes={"id": torch.float32}, prefetch_batches=3),
+        lambda: shard.iter_torch_batches(collate_fn=lambda columns: {"id": columns["id"] * 1}),
+        lambda: shard.iter_batches(),
+        lambda: shard.iter_batches(batch_format="pandas"),
+        lambda: shard.iter_batches(batch_format="pyarrow"),
+    ):
+        epoch = shard.epoch
+        found = [(shard.step.number, batch["id"]) for batch in batches()]
+        seen["epochs"].append((epoch, type(found[0][1]).__name__, {n: np.asarray(ids).tolist() for n, ids in found}))
+    with tempfile.TemporaryDirectory() as folder:
+        seen["saved"] = (path := shard.save(folder)).name, json.loads(path.read_text())["step"]
+
+    loader = ray.train.get_dataset_shard("alone").loader()
+    seen["device"] = loader.device.type
+    for arguments in ({}, {"add_dist_sampler": False}):
+        seen["refusals"][f"prepare {arguments}"] = refusal(lambda: list(prepare_data_loader(loader, **arguments)))  # noqa: B023
+    if rank == 0:
+        seen["alone"] = [pairs(loader.step) for _ in range(2) for _ in loader]
+    seen["plain"] = [row["id"] for row in ray.train.get_dataset_shard("plain").iter_rows()]
+    for key in ("lengths", "contents"):
+        try:
+            ray.train.get_dataset_shard(key).loader()
+        except ValueError as error:
+            seen["refusals"][key] = str(error)
+    dist.barrier()
+    return seen
+
+
+def test_loops_written_for_ray_data_and_ranks_that_disagree(cluster, tmp_path):
+    def rank():
+        return int(os.environ["RANK"])
+
+    table, alone = rs.Plan(pa.table({"id": range(8)}), 4), rs.Plan(range(400), 2)
+    datasets = {
+        "table": table,
+        "alone": alone,
+        "plain": ray.data.range(6).materialize(),
+        "lengths": rs.Plan(rs.Recipe(lambda: range(5 + rank()), length=5), 2),
+        "contents": rs.Plan(rs.Recipe(lambda: [rank()] * 5, length=5), 2),
+    }
+    first, second = fit(in_rays_style, datasets, 2, tmp_path, use_gpu=True)
+
+    kinds = ["Tensor", "Tensor", "ndarray", "ndarray", "Series", "ChunkedArray"]
+    assert [entry[:2] for entry in first["epochs"]] == list(enumerate(kinds))
+    for (epoch, _, left), (_, _, right) in zip(first["epochs"], second["epochs"], strict=True):
+        expected = {step: table.batch(step).index.tolist() for step in (2 * epoch, 2 * epoch + 1)}
+        assert {step: left[step] + right[step] for step in left} == expected
+    assert first["saved"] == ("raysample-table.json", 12)
+    assert first["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
+    assert first["alone"] == [batch[:1] for batch in reference(alone, range(400)).values()]
+    assert sorted(first["plain"] + second["plain"]) == list(range(6))
+
+    refusals = first["refusals"] | second["refusals"]
+    assert "batch_size=4 on each of 2 workers conflicts with the plan's global batch of 4" in refusals.pop("batch_size")
+    assert "set it on the Plan" in refusals.pop("drop_last")
+    assert "local shuffle" in refusals.pop("local_shuffle_buffer_size")
+    assert "length=5, but built 6" in refusals.pop("lengths")
+    assert "the ranks hold different data" in refusals.pop("contents")
+    assert ["use it as it is" in message for message in refusals.values()] == [True, True]
+
+
+def test_a_shard_can_read_no_seed_and_no_weight(cluster):
+    plan = rs.Plan(rs.Mix({"a": range(9), "b": range(9)}, {"a": SEED + 1, "b": 1}), 4, seed=SEED)
+    with rs.DataConfig() as config:
+        (shards,) = config.configure({"train": plan}, 1, None, None)
+    readable = {name: value for name, value in vars(shards["train"]).items() if name != "_sealed_rules"}
+    telltale = (SEED >> 8).to_bytes(5, "little")
+    assert telltale in pickle.dumps(plan)
+    assert telltale not in ray.cloudpickle.dumps(readable | {"_coordinator": None})
+
+
+@pytest.mark.parametrize("end", [lambda configs: configs[0].close(), list.clear])
+def test_the_coordinator_ends_with_its_config(cluster, end):
+    def coordinators():
+        return {actor["name"] for actor in ray.util.list_named_actors(True) if actor["namespace"] == NAMESPACE}
+
+    before, configs = coordinators(), [rs.DataConfig(name="short-lived")]
+    rs.connect("short-lived")
+    (ours,) = coordinators() - before
+    end(configs)
+    deadline = time.monotonic() + 60
+    while ours in coordinators():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
