@@ -60,8 +60,10 @@ def read_source(name: str, files: list[str], column: str | None, encoding: str |
             [text for file in batch["item"] for text in read_documents(file, column, encoding=encoding, report=note)]
         )
 
+    paths = ray.data.from_items(files)
+    paths.context.raise_original_map_exception = True
     try:
-        rows: ray.data.Dataset = ray.data.from_items(files).map_batches(read, batch_size=1).materialize()
+        rows: ray.data.Dataset = paths.map_batches(read, batch_size=1).materialize()
     except ray.exceptions.RayTaskError as error:
         raise ValueError(f"source {name!r}: {error.cause}") from None
     return rows
@@ -95,6 +97,20 @@ def keep(rows: ray.data.Dataset, storage: str, run: str) -> None:
     filesystem, root = pyarrow.fs.FileSystem.from_uri(storage)
     filesystem.create_dir(f"{root}/{run}/rows")
     pq.write_table(table, f"{root}/{run}/rows/{checksum:08x}.parquet", filesystem=filesystem)
+
+
+def require_same_plan(plan: rs.Plan, run: str, accept: list[str]) -> None:
+    """The workers would refuse another plan's checkpoint too, but Ray would restart them several times first."""
+    try:
+        checkpoint = ray.train.Result.from_path(run).checkpoint
+    except RuntimeError:  # The run is new.
+        return
+    if checkpoint:
+        with checkpoint.as_directory() as folder:
+            try:
+                rs.Loader(plan, device="cpu", accept=accept).load(folder)
+            except ValueError as error:
+                raise ValueError(f"{run}: {error}\nHere that is --accept FIELD. Another --name starts anew.") from None
 
 
 def collate(rows: list[dict[str, Any]]) -> torch.Tensor:
@@ -217,6 +233,8 @@ def make_plans(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"steps, tokens and workers must be positive, and --tokens at least {CONTEXT}")
     if len(args.workers) > 2 or args.workers != sorted(args.workers):
         raise ValueError(f"--workers takes a number, or the least and the most, not {args.workers}")
+    if "/" in args.name or not args.name.strip("."):
+        raise ValueError(f"--name is that of one folder in --storage, and {args.name!r} is not")
     if len(dict(args.source)) < len(args.source):
         raise ValueError("two sources have the same name")
     files = {name: find_files(path, report=note) for name, path in args.source}
@@ -229,14 +247,14 @@ def make_plans(args: argparse.Namespace) -> dict[str, Any]:
     rs.start_ray(cpus=max(args.workers) + 2)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars, context.execution_options.preserve_order = False, True
-    context.raise_original_map_exception = True  # A bad file gets its own message, and no traceback.
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # A bad file gets a message, and no traceback.
     rows = {name: read_source(name, files[name], columns.get(name, columns.get("")), args.encoding) for name in files}
     parts = {name: split(name, data) for name, data in (rows or builtin_text()).items()}
     batch = rs.Tokens(args.tokens, "bytes", window=2048)
     training = rs.Mix({name: data for name, (data, _) in parts.items()}, weights, unit="tokens")
     held_out = rs.Mix({name: rs.InOrder(data.limit(1024)) for name, (_, data) in parts.items()})
     plans = {"train": rs.Plan(training, batch, seed=args.seed), "val": rs.Plan(held_out, batch)}
+    require_same_plan(plans["train"], f"{args.storage}/{args.name}", args.accept)
     for data, _ in () if args.no_copy else parts.values():
         keep(data, args.storage, args.name)
     return plans

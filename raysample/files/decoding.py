@@ -10,9 +10,9 @@ from raysample.files.places import Place
 
 MOST_GROWTH = 200
 """How many times its own size a file may unpack to, once past `ANY_GROWTH_BELOW`. Text grows 3 to 20 times."""
-ANY_GROWTH_BELOW = 64 * 2**20
+ANY_GROWTH_BELOW = 16 * 2**20
 
-_CHUNK = 4 * 2**20
+_CHUNK = 2**20
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b", "bz2": rb"BZh[1-9]1AY&SY", "zstd": rb"\x28\xb5\x2f\xfd"}
 # UTF-32's marks come first, because one of them begins as UTF-16's does.
 _MARKS = {
@@ -46,7 +46,7 @@ def read_bytes(file: Place, most: int) -> bytes:
             chunks.append(chunk)
             total += len(chunk)
             require_room(total, most)
-            if total > max(ANY_GROWTH_BELOW, MOST_GROWTH * size):
+            if total > max(ANY_GROWTH_BELOW, MOST_GROWTH * raw.tell()):
                 raise ValueError(
                     f"its {size:,} bytes unpack to more than {MOST_GROWTH} times as many, as a decompression bomb's "
                     "do: if it is real data, unpack it first"

@@ -11,8 +11,9 @@ from itertools import islice
 import pyarrow as pa
 
 from raysample._checks import brief
+from raysample.files.decoding import require_room
 from raysample.files.header import Record, find_header, is_blank
-from raysample.files.sheet import Sheet, column_names
+from raysample.files.sheet import Sheet, column_names, require_few_columns
 
 _DELIMITERS = ",\t;|"
 _DECLARED = re.compile(r'"?sep=(.)"?[^\w\n]*(?=\n)', re.IGNORECASE)
@@ -20,13 +21,16 @@ _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_RECORDS = 200
 
 
-def read_delimited(text: str, usual: str, header: int | Sequence[str] | None, wanted: Collection[str]) -> Sheet:
+def read_delimited(
+    text: str, usual: str, header: int | Sequence[str] | None, wanted: Collection[str], most_cells: int
+) -> Sheet:
     """Every cell as text, or null if it is empty. `usual` is the delimiter that the file's extension promises."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
     declared = _DECLARED.match(text)
     if declared:
         text = text[declared.end() :]
     delimiter = declared[1] if declared else _delimiter(text[:_SAMPLE_CHARACTERS], usual)
+    require_room(text.count(delimiter), most_cells)
     records = _all_records(text, delimiter)[bool(declared) :]
     if all(map(is_blank, records)):
         return Sheet(pa.table({}), len(records))
@@ -36,6 +40,8 @@ def read_delimited(text: str, usual: str, header: int | Sequence[str] | None, wa
     else:
         above, titles = [], list(header)
     rows = [record for record in records if not is_blank(record)]
+    require_few_columns(len(titles))
+    require_room(len(titles) * len(rows), most_cells)
     needed = max(number + 1 for number, title in enumerate(titles) if title.strip() or not number)
     for line, cells in rows:
         if len(cells) < needed or any(cell.strip() for cell in cells[len(titles) :]):

@@ -13,13 +13,14 @@ from raysample.files.delimited import read_delimited
 from raysample.files.jsonl import read_jsonl
 from raysample.files.listing import format_of
 from raysample.files.places import Place
-from raysample.files.sheet import Sheet, column_names, folded
+from raysample.files.sheet import CELLS_A_ROW, Sheet, column_names, folded
 
 SPLITS = ("line", "paragraph", "file")
 
 _PARAGRAPH_END = re.compile(r"\n(?:[^\S\n]*+\n)++")
 _PARQUET = b"PAR1"
 _BYTES_A_CELL = 8
+_ALWAYS_ROOM = 2**26
 _PARQUET_ROWS = 256
 
 
@@ -45,11 +46,14 @@ def read_sheet(file: Place, options: Options, wanted: Collection[str] | None, mo
             )
         return _read_parquet(pa.BufferReader(content), wanted, most)
     text = decode(content, options.encoding)
+    # Very many short rows take far more memory than their bytes.
+    most_cells = max(most, _ALWAYS_ROOM) // _BYTES_A_CELL
+    require_room(text.count("\n") * CELLS_A_ROW, most_cells)
     if format == "text":
         return _read_text(text, options.split)
     if format == "jsonl":
-        return read_jsonl(unfenced(text), wanted, most // _BYTES_A_CELL)
-    return read_delimited(unfenced(text), "," if format == "csv" else "\t", options.header, wanted or ())
+        return read_jsonl(unfenced(text), wanted, most_cells)
+    return read_delimited(unfenced(text), "," if format == "csv" else "\t", options.header, wanted or (), most_cells)
 
 
 def _read_text(text: str, split: str) -> Sheet:

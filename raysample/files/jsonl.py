@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from raysample._checks import brief
-from raysample.files.decoding import TooLargeError
-from raysample.files.sheet import MOST_COLUMNS, Sheet, column_names, folded
+from raysample.files.decoding import require_room
+from raysample.files.sheet import CELLS_A_ROW, Sheet, column_names, folded, require_few_columns
 
 _BETWEEN = re.compile(r"[\s,]*+(?://[^\n]*+[\s,]*+)*+")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[{\"\]]")
@@ -31,13 +31,11 @@ def read_jsonl(text: str, wanted: Collection[str] | None, most_cells: int) -> Sh
                 names_of[keys] = column_names(keys)
             for name, cell in zip(names_of[keys], record.values(), strict=True):
                 cells.setdefault(name, {})[len(starts)] = cell
-            if len(cells) > MOST_COLUMNS:
-                raise ValueError(f"the rows have more than {MOST_COLUMNS:,} different keys by here, which is the limit")
+            require_few_columns(len(cells))
         except ValueError as error:
             raise ValueError(f"line {_line(text, start)}: {error}") from None
         starts.append(start)
-        if len(starts) * len(cells) > most_cells:
-            raise TooLargeError
+        require_room(len(starts) * max(len(cells), CELLS_A_ROW), most_cells)
     columns = {}
     for name, column in cells.items():
         values = list(map(column.get, range(len(starts))))

@@ -6,12 +6,13 @@ import posixpath
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 from pyarrow import fs
 
 from raysample._checks import brief, suggestion
-from raysample.files.places import Place, shown
+from raysample.files.places import Place, public, shown
 
 Report: TypeAlias = Callable[[str], object]
 
@@ -19,11 +20,11 @@ FORMATS = ("text", "jsonl", "csv", "tsv", "parquet")
 
 _BY_EXTENSION = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".parquet", ".pq", ".parq", ".pqt"), "parquet"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     ".csv": "csv",
 }
-_PACKED = re.compile(r"\.(gz|gzip|bz2|zst|zstd)$")
+_PACKED = re.compile(r"\.(gz|gzip|bz2|zst|zstd|snappy)$")
 _MAGIC = re.compile(r"[*?\[]")
 # What Spark, editors and desktops leave behind. Nobody takes these for data, so they are not even reported.
 _LITTER = re.compile(
@@ -31,7 +32,7 @@ _LITTER = re.compile(
     r"|(~|thumbs\.db|desktop\.ini)$"
 )
 _NOT_DATA = re.compile(
-    r"(^|/)_(?!.*\.py$)|(^|/)(readme|licen[sc]e|notice|copying|changelog|manifest|\w*sums)(\.(md|txt|rst|json))?$"
+    r"(^|/)_(?!.*\.py$|[^/]*=)|(^|/)(readme|licen[sc]e|notice|copying|changelog|manifest|\w*sums)(\.(md|txt|rst|json))?$"
     r"|\.(crc|md5|sha\d+|lock|bak|tmp|part|png|jpe?g|gif|pdf|docx?|xlsx?|zip|tar|pyc|so)$"
 )
 
@@ -58,14 +59,16 @@ def places_of(path: str | os.PathLike[str], format: str | None, report: Report) 
     try:
         root, names = _candidates(os.fspath(path))
     except OSError as error:
-        raise ValueError(f"cannot list {shown(os.fspath(path))}: {shown(str(error))}") from error
+        raise ValueError(f"cannot list {public(path)}: {shown(str(error))}") from error
     if names is None:
         return [root]
+    if any("_delta_log" in name.split("/") for name in names):
+        raise ValueError(f"{root} holds a Delta table, whose folder keeps the files of deleted rows: export it first")
     names = [name for name in names if not _LITTER.search(name.lower())]
     chosen = _of_one_kind(root, [name for name in names if not _NOT_DATA.search(name.lower())], format)
     if not chosen:
         others = f", only {brief(names)}" if names else ""
-        raise ValueError(f"{shown(os.fspath(path))} holds no text, JSON Lines, CSV, TSV or Parquet file{others}")
+        raise ValueError(f"{public(path)} holds no text, JSON Lines, CSV, TSV or Parquet file{others}")
     if passed := sorted(set(names) - set(chosen)):
         report(f"{root}: passed over {len(passed):,} of {len(names):,} files as not being data: {brief(passed)}")
     return [root / name for name in chosen]
@@ -84,7 +87,9 @@ def _candidates(path: str) -> tuple[Place, list[str] | None]:
         kind = root.info().type
         if kind != fs.FileType.NotFound or not _MAGIC.search(base):
             break
-    pattern = [part for part in parts[fixed:] if part]
+    pattern = [part for before, part in pairwise(["", *parts[fixed:]]) if part and not before == part == "**"]
+    if pattern and not _MAGIC.search("".join(pattern)):
+        root, kind = root / "/".join(pattern), fs.FileType.NotFound
     if kind == fs.FileType.NotFound:
         beside = Place(root.filesystem, posixpath.dirname(root.path), "").listing()
         raise ValueError(f"there is no file or folder {root}{suggestion(posixpath.basename(root.path), beside)}")

@@ -2,11 +2,14 @@
 
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 from pyarrow import fs
+
+_URI_MARKS = ":/?@!$&'()*+,;=%"
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,9 @@ class Place:
             text = os.path.abspath(os.path.expanduser(text))
             return cls(fs.LocalFileSystem(), text, text)
         try:
-            filesystem, path = fs.FileSystem.from_uri(text)
+            filesystem, path = fs.FileSystem.from_uri(quote(text, safe=_URI_MARKS))
         except (OSError, ValueError) as error:
-            raise ValueError(f"cannot open {shown(text)}: {error}") from error
+            raise ValueError(f"cannot open {public(text)}: {public(str(error))}") from None
         return cls(filesystem, path.rstrip("/"), text)
 
     def __truediv__(self, relative: str) -> "Place":
@@ -46,6 +49,11 @@ class Place:
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         found = {info.path[len(self.path) :].lstrip("/"): info for info in self.filesystem.get_file_info(selector)}
         return dict(sorted(found.items(), key=lambda item: item[0].split("/")))
+
+
+def public(address: str | os.PathLike[str]) -> str:
+    """A path or a URI for a message: without a password."""
+    return shown(re.sub(r"://[^/@\s]*:[^@\s]*@", "://", os.fspath(address)))
 
 
 def shown(text: str) -> str:

@@ -11,6 +11,8 @@ TEXT_NAMES = ("text", "content", "document", "body", "sentence")
 """What a column of running text is usually called, the surest first."""
 
 MOST_COLUMNS = 10_000
+CELLS_A_ROW = 8
+"""What a row costs while it is parsed, beside its own cells."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,14 @@ def folded(name: str) -> str:
     return name.strip().lower()
 
 
+def require_few_columns(count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise ValueError(f"it has {count:,} columns, and the limit is {MOST_COLUMNS:,}: keep such values in one list")
+
+
 def column_names(names: Sequence[str]) -> list[str]:
     """In lower case and without spaces around them, unless only that tells two apart."""
-    if len(names) > MOST_COLUMNS:
-        raise ValueError(f"it has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}")
+    require_few_columns(len(names))
     counts = Counter(map(folded, names))
     result = [folded(name) if counts[folded(name)] == 1 else name.strip() for name in names]
     if twice := [name for name, count in Counter(result).items() if count > 1]:

@@ -15,7 +15,7 @@ from raysample.files.decoding import TooLargeError
 from raysample.files.formats import SPLITS, Options, read_sheet
 from raysample.files.listing import Report, format_of, places_of, warn
 from raysample.files.numbers import as_numbers
-from raysample.files.places import Place, shown
+from raysample.files.places import Place, public, shown
 from raysample.files.sheet import TEXT_NAMES, Sheet, find_column, folded
 
 MAX_BYTES = 2**30
@@ -60,11 +60,11 @@ def read_table(
     filled = _typed([(file, sheet) for file, sheet in sheets if sheet.table.num_rows], report)
     _account(sheets, report)
     if not filled:
-        raise ValueError(f"{shown(os.fspath(path))} has no rows, or only empty ones: check what wrote it")
+        raise ValueError(f"{public(path)} has no rows, or only empty ones: check what wrote it")
     table = _joined(filled)
     gaps = {name: table.num_rows - pc.sum(_is_filled(table[name])).as_py() for name in table.column_names}
     if gaps := {name: count for name, count in gaps.items() if count}:
-        report(f"{shown(os.fspath(path))}: kept rows with null or empty cells, so many in each column: {brief(gaps)}")
+        report(f"{public(path)}: kept rows with null or empty cells, so many in each column: {brief(gaps)}")
     return table
 
 
@@ -118,7 +118,8 @@ def _blaming(file: Place, max_bytes: int) -> Iterator[None]:
         yield
     except TooLargeError:
         raise ValueError(
-            f"{file} takes the data past the limit of {max_bytes:,} bytes, unpacked: "
+            f"{file} takes the data past the limit of {max_bytes:,} bytes, "
+            "unpacked and with 64 for each line at least: "
             "raise max_bytes, or read smaller files one at a time"
         ) from None
     except (OSError, pa.ArrowException) as error:

@@ -1,0 +1,108 @@
+"""Takes typed values out of a parsed file, and says where in it one is wrong."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NoReturn
+
+from raysample._checks import brief, suggestion
+
+_NUMBER = re.compile(r"[-+]?(\d{1,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d{1,2})?", re.IGNORECASE)
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class _PlacedError(ValueError):
+    """It says where in the file it is."""
+
+
+@dataclass(frozen=True)
+class Field:
+    value: Any
+    where: str = ""
+    line: int | None = None
+
+    def refuse(self, problem: str) -> NoReturn:
+        place = ", ".join(filter(None, [f"line {self.line}" if self.line else "", self.where]))
+        raise _PlacedError(f"{place}: {problem}" if place else problem)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except _PlacedError:
+            raise
+        except ValueError as error:
+            self.refuse(str(error))
+
+    def named(self) -> dict[str, "Field"]:
+        """The entries of a mapping whose keys are the user's own."""
+        if not isinstance(self.value, dict):
+            self.refuse(f"expected a mapping, as in `name: value`, not {brief(self.value, 60)}")
+        lines = getattr(self.value, "lines", {})
+        return {
+            key: Field(value, f"{self.where}.{key}" if self.where else key, lines.get(key, self.line))
+            for key, value in self.value.items()
+        }
+
+    def options(
+        self, readers: Mapping[str, Callable[["Field"], Any]], *, required: Iterable[str] = ()
+    ) -> dict[str, Any]:
+        """A mapping with known keys, in any letter case, each through its reader. A null counts as left out."""
+        found: dict[str, Any] = {}
+        for spelt, field in self.named().items():
+            key = spelt.strip().lower().replace("-", "_")
+            if key not in readers:
+                field.refuse(f"unknown key{suggestion(key, readers)}; here the keys are {', '.join(readers)}")
+            if key in found:
+                field.refuse(f"{key!r} is given twice: keep one")
+            if field.value is not None:
+                found[key] = readers[key](field)
+        for key in required:
+            if key not in found:
+                self.refuse(f"the key {key!r} is missing")
+        return found
+
+    def items(self) -> list["Field"]:
+        if not isinstance(self.value, list):
+            self.refuse(f"expected a list, not {brief(self.value, 60)}")
+        return [
+            Field(value, f"{self.where}[{number}]", min(getattr(value, "lines", {}).values(), default=self.line))
+            for number, value in enumerate(self.value)
+        ]
+
+    def itself(self) -> "Field":
+        return self
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            self.refuse(f"expected text, not {brief(self.value, 60)}")
+        return self.value
+
+    def word(self) -> str:
+        return self.text().strip().lower()
+
+    def texts(self) -> list[str]:
+        return [self.value] if isinstance(self.value, str) else [item.text() for item in self.items()]
+
+    def is_number(self) -> bool:
+        return isinstance(self.value, str | int | float) and bool(_NUMBER.fullmatch(self._digits()))
+
+    def number(self) -> int | float:
+        """An int if it is whole, however it is written: 1000, 1_000, 1e3 or 1000.0."""
+        if not self.is_number():
+            self.refuse(f"expected a number, such as 1000, 0.25 or 1e6, not {brief(self.value, 60)}")
+        exact = Decimal(self._digits())
+        return int(exact) if exact == int(exact) else float(exact)
+
+    def numbers(self) -> dict[str, int | float]:
+        return {name: field.number() for name, field in self.named().items()}
+
+    def truth(self) -> bool:
+        if not isinstance(self.value, str | bool) or (word := str(self.value).strip().lower()) not in _TRUTHS:
+            self.refuse(f"expected true or false, not {brief(self.value, 60)}")
+        return _TRUTHS[word]
+
+    def _digits(self) -> str:
+        return str(self.value).strip().replace("_", "")

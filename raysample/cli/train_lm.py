@@ -1,0 +1,1 @@
+../../jobs/train_lm.py
