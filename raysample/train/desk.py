@@ -22,6 +22,7 @@ from raysample.train.journal import Entry, Journal
 
 LEASE_STEPS = 64
 _RESERVE_SECONDS = 5.0
+_LANDMARK_SECONDS = 3600.0
 
 
 class Group(NamedTuple):
@@ -75,6 +76,7 @@ class Desk:
         self._frontier = self._history.reserved
         """The first step that no rank has heard of."""
         self._reserve, self._reserved_at = 0, -_RESERVE_SECONDS
+        self._landmark_at = time.monotonic()
         self._ballots: dict[int, Ballot] = {}
         self._progress: dict[int, tuple[int, float]] = {}
 
@@ -137,6 +139,9 @@ class Desk:
 
     def note(self, rank: int, step: int, waited: float) -> None:
         self._progress[rank] = step, waited
+        if time.monotonic() - self._landmark_at >= _LANDMARK_SECONDS and len(self._progress) == self.group.size:
+            self._landmark_at = time.monotonic()
+            self._leave_landmark(min(step for step, _ in self._progress.values()))
 
     def vote(self, branch: int, serial: int, rank: int, step: int, request: Request | None) -> Ballot:
         """Ask for the `serial`-th change of a branch. It is made when the last rank asks."""
@@ -224,6 +229,12 @@ class Desk:
 
     def _current(self) -> Branch:
         return self._history.branches[-1]
+
+    def _leave_landmark(self, step: int) -> None:
+        """Windows are found one from another. A restarted desk goes on from here, and not from the attempt's start."""
+        timeline = self._current().ledger.timeline
+        if self.has_resumed and timeline.origin.mark.step < step and timeline.course.window(timeline.mark(step)):
+            self._record("landmark", branch=len(self._history.branches) - 1, state=self._current().ledger.state(step))
 
     def _told(self, position: Position) -> Position:
         """Keep changes from outside off the steps up to `position`, which a rank is about to hear of.

@@ -63,7 +63,13 @@ class History:
         self.log: deque[Entry] = deque(maxlen=LOG_KEPT)
 
     def apply(self, entry: Entry) -> None:
-        kinds = {"attempt": self._begin, "resume": self._resume, "change": self._change, "reserve": self._reserve}
+        kinds = {
+            "attempt": self._begin,
+            "resume": self._resume,
+            "change": self._change,
+            "reserve": self._reserve,
+            "landmark": self._landmark,
+        }
         try:
             kinds[entry["kind"]](entry)
         except codec.MALFORMED as error:
@@ -100,6 +106,11 @@ class History:
         self.branches.append(self.latest)
         self.timelines.append(self.latest.ledger.timeline)
         self._has_resumed, self.known_until = True, math.inf
+
+    def _landmark(self, entry: Entry) -> None:
+        if self.branches:
+            ledger = self.branches[entry["branch"]].ledger = self.ledger_from(State.from_dict(entry["state"]))
+            self.timelines.append(ledger.timeline)
 
     def _change(self, entry: Entry) -> None:
         edit = codec.read_edit(entry["edit"])

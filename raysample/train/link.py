@@ -84,7 +84,7 @@ class RemotePlanner:
         link = self._link
         position: Position = link.ask("resume", "restore", link.branches + 1, state, accept)
         self.branch = link.branches = link.branches + 1
-        self._step = position.step
+        self._step, self._progress = position.step, None
         return position
 
     def lease(self, step: int) -> Callable[[], list[Run]]:

@@ -2,12 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from pyarrow import fs
 
 import raysample as rs
+from raysample.batching.windowed import WindowedCourse
 from raysample.plan.changes import Request
 from raysample.plan.state import write_file
+from raysample.train import desk as desks
 from raysample.train.desk import Desk, FencedError, Group, NotReadyError
 from raysample.train.journal import Journal
 from tests.helpers import reference, take
@@ -175,3 +178,19 @@ def test_ten_thousand_changes_are_read_back_from_few_files():
     assert desk.state(1, 10_000) == state
     desk.note(0, 10_000, 0.0)
     assert (desk.status()["sources"]["b"]["drawn"], len(desk.status()["log"])) == (40, 1000)
+
+
+def test_a_restarted_desk_plans_no_window_before_its_last_landmark(run, monkeypatch):
+    plan, planned, window = (
+        rs.Plan(range(10**4), rs.Tokens(8, np.full(10**4, 2), window=20)),
+        set(),
+        WindowedCourse.window,
+    )
+    monkeypatch.setattr(desks, "_LANDMARK_SECONDS", 0)
+    run.resume(plan)
+    run.desk.note(0, 503, 0.0)
+    expected = run.desk.lease(1, 503)
+    monkeypatch.setattr(WindowedCourse, "window", lambda course, mark: planned.add(mark.step) or window(course, mark))
+    assert run.attach(plan, Group("job", 1, 1)).lease(1, 503) == expected
+    assert min(planned) == 500
+    assert reference(rs.replay(plan, run.folder), [3, 502, 600]) == reference(plan, [3, 502, 600])

@@ -165,6 +165,8 @@ class Simulation:
             mark = self.trained[rank][step] = self.course.advance(run.mark, step)
             assert (step, mark.epoch) == position
             position = run.after if step == run.steps[-1] else position._replace(step=step + 1)
+            if self.dice.random() < 0.2:
+                self.call("note", rank, position.step, 0.0)
             for action in self.actions_after(step, position.step):
                 if action == "save":
                     self.save(rank, position.step, serial)
@@ -180,7 +182,7 @@ class Simulation:
             actions = ["save"] * (self.dice.random() < 0.35)
             actions += [random_request(self.dice, following) for _ in range(2) if self.dice.random() < 0.12]
             self.dice.shuffle(actions)
-            # A second change may find that the first has skipped its step.
+            # The first of two changes may skip the step that the second names.
             if sum(action != "save" for action in actions) > 1:
                 actions = [action if action == "save" else replace(action, at=None) for action in actions]
             self.script[step] = actions
@@ -271,6 +273,7 @@ def test_any_order_of_events_trains_on_the_oracles_steps(kind, runs, monkeypatch
     monkeypatch.setattr(journals, "_PAUSES", ())
     tally = Counter()
     for seed in range(runs):
+        monkeypatch.setattr(desks, "_LANDMARK_SECONDS", 0 if seed % 2 else math.inf)
         simulation = Simulation(kind, seed, tally)
         try:
             simulation.run()
