@@ -35,16 +35,17 @@ def agreed(request: Request, step: int, seconds: float) -> Request:
     steps = {int(voter): int(at) for voter, at in (vote.split(b":") for vote in ballot.get("votes").split())}
     if outcome == _VOID:
         raise absence([other for other in range(size) if other not in steps], step, seconds)
-    request = pickle.loads(ballot.get("request"))
+    first: Request = pickle.loads(ballot.get("request"))
     _leave(ballot, rank, size, limit)
     require_one_step(steps)
-    return request
+    return first
 
 
 def _next_ballot(store: Any, rank: int) -> Any:
     """The first that this rank has not voted in, and that the others have not given up."""
     while True:
-        ballot = dist.PrefixStore(f"raysample/ballot-{store.add(f'raysample/turn-{rank}', 1)}", store)
+        number = store.add(f"raysample/turn-{rank}", 1)
+        ballot = dist.PrefixStore(f"raysample/ballot-{number}", store)  # type: ignore[attr-defined]
         if not ballot.check(["outcome"]):
             return ballot
 

@@ -114,7 +114,8 @@ def require_one_step(steps: Mapping[int, int]) -> None:
 def absence(ranks: Sequence[int], step: int, seconds: float) -> RuntimeError:
     """The error for a change that these ranks did not ask for in time."""
     listed = ", ".join(map(str, ranks[:_RANKS_SHOWN])) + " and more" * (len(ranks) > _RANKS_SHOWN)
+    who = f"rank {listed}" if ranks else "a rank that came just too late"
     return RuntimeError(
-        f"waited {seconds:g} s for rank {listed} to make the change at step {step} too: "
+        f"waited {seconds:g} s for {who} to make the change at step {step} too: "
         "every rank must call it. Nothing was changed"
     )

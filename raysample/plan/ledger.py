@@ -14,6 +14,12 @@ from raysample.plan.resume import resumed
 from raysample.plan.state import Fingerprints, State, describe
 from raysample.plan.timeline import Timeline, UnknownPastError
 
+# Windows are planned one after another, so a far step takes long to reach, and all ranks would wait for that.
+FURTHEST_WINDOW = 1000
+"""For a change that lies more steps ahead than this, the window's start is not worked out in advance."""
+LONGEST_SKIP = 100_000
+"""Steps, in a plan with windows."""
+
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
@@ -56,11 +62,17 @@ class Ledger:
                 f"step {earliest} cannot change: it lies before step {self.timeline.origin.mark.step}, "
                 "where the plan was resumed"
             )
+        has_windows = self.timeline.course.window(self.timeline.mark(earliest)) is not None
         if request.skip is not None:
             steps = range(max(request.skip.start, earliest), request.skip.stop)
+            if has_windows and len(steps) > LONGEST_SKIP:
+                raise ValueError(
+                    f"with Tokens or Packed every skipped step is still planned, so one skip covers at most "
+                    f"{LONGEST_SKIP:,} steps, not {len(steps):,}: make several"
+                )
             return Edit(steps.start, by, skip=len(steps))
         at = earliest if request.at is None else whole("at", request.at)
         if at < earliest:
             raise ValueError(f"a change cannot hold from step {at}: the first step that can still change is {earliest}")
         values = resolve_values(self.rules, self.timeline.course, request.values)
-        return Edit(self.timeline.first_change_step(at), by, values)
+        return Edit(at if at - earliest > FURTHEST_WINDOW else self.timeline.first_change_step(at), by, values)

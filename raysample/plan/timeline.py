@@ -110,10 +110,10 @@ class Timeline:
 
     def known_from(self) -> int:
         """The first step that can be looked up."""
-        past = self._past
-        while past and past.step:
+        timeline = self
+        while (past := timeline._past) and past.step:
             try:
-                past = past.find("")._past
+                timeline = past.find("")
             except UnknownPastError:
                 return past.step
         return 0

@@ -197,12 +197,9 @@ class Desk:
         rules, timeline = branch.ledger.rules, branch.ledger.timeline
         step = max(min((step for step, _ in self._progress.values()), default=0), branch.first_step)
         mark = timeline.mark(step)
-        drawn = (
-            mark.blend.drawn()
-            if mark.blend
-            else dict.fromkeys(rules.names[:1], mark.epoch * mark.tuning.epoch_length + mark.offset)
-        )
-        shares = rules.shares(mark.tuning)
+        shares, total = rules.shares(mark.tuning), mark.epoch * mark.tuning.epoch_length + mark.offset
+        # A ported mixture has no blend, and only drawing all its rows again would count them.
+        drawn = mark.blend.drawn() if mark.blend else {name: round(total * share) for name, share in shares.items()}
         return {
             "attempt": self._history.attempt["attempt"],
             "world_size": self.group.size,

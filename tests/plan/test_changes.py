@@ -14,7 +14,8 @@ from raysample.plan.skips import Skips
 from tests.helpers import assert_resumes_anywhere, loaders, pairs, reference, take, train
 
 SIZES = {"a": 53, "b": 17}
-BATCHES = {"rows": 8, "tokens": rs.Tokens(24, {name: 1 + np.arange(n) % 4 for name, n in SIZES.items()}, window=30)}
+LENGTHS = {name: 1 + np.arange(n) % 4 for name, n in SIZES.items()}
+BATCHES = {"rows": 8, "tokens": rs.Tokens(24, LENGTHS, window=30)}
 
 
 def mixed(batch=8, weights=None, **arguments):
@@ -147,6 +148,14 @@ def test_a_change_to_a_token_plan_holds_from_the_next_window():
     assert at > 1
     assert reference(loader.plan, range(at)) == reference(mixed(BATCHES["tokens"]), range(at))
     assert set(counts(loader.plan, range(at, at + 10))) == {"b"}
+
+
+def test_far_changes_to_a_token_plan_do_not_plan_the_way_there():
+    loader = rs.Loader(mixed(BATCHES["tokens"]))
+    assert loader.set_batch(30, at=10**12) == 10**12
+    with pytest.raises(ValueError, match="at most 100,000 steps, not 999,999,999,999"):
+        loader.skip(range(1, 10**12))
+    assert train([loader], 3) == reference(mixed(BATCHES["tokens"]), range(3))
 
 
 def test_the_later_of_the_schedule_and_the_loop_wins():

@@ -194,3 +194,13 @@ def test_a_restarted_desk_plans_no_window_before_its_last_landmark(run, monkeypa
     assert run.attach(plan, Group("job", 1, 1)).lease(1, 503) == expected
     assert min(planned) == 500
     assert reference(rs.replay(plan, run.folder), [3, 502, 600]) == reference(plan, [3, 502, 600])
+
+
+def test_the_status_of_a_ported_mixture_divides_its_draws_by_their_shares(run):
+    sources = {"a": range(50), "b": range(10)}
+    order = rs.Ported(
+        rs.samplers.ConcatDataset, sources, ranks=2, sampling_technique="random", sampling_probabilities=[0.75, 0.25]
+    )
+    run.resume(rs.Plan(order, 4))
+    run.desk.note(0, 10, 0.0)
+    assert run.desk.status()["sources"]["b"] == {"share": 0.25, "drawn": 10, "passes": 1.0}
