@@ -112,7 +112,7 @@ def micro_batches(shares: Shares, hand: Hand) -> Iterator[MicroBatch]:
     for turn, (held, widest, size) in enumerate(facts):
         parts, tokens = hand.parts(widest, shares.longest[turn]), shares.tokens[turn]
         for part in range(parts):
-            start, count = even_slice(held, part, parts)
+            start, count = even_slice(held, part, parts) if parts > 1 else (0, held)
             start, stop = (first + start, first + start + count) if count else (first, first + 1)
             if shares.bounds is not None:
                 start, stop = shares.bounds.item(start), shares.bounds.item(stop)

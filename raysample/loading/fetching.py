@@ -93,6 +93,8 @@ class Shelf:
             self._remote[source].expect(rows.index[where])
 
     def job(self, rows: Batch, seed: int) -> Job:
+        if not self._remote:
+            return Job(rows, seed, {})
         collation = self.fetcher.collation
         ready = {
             source: _read(self._remote[source], rows.index[where], collation)
@@ -108,7 +110,7 @@ class Shelf:
 def _by_source(rows: Batch, sources: int) -> tuple[list[tuple[int, Any]], Ints | None]:
     """The positions of each source's rows, and the order that joins them again if there are several."""
     if sources == 1 or np.all(rows.source == rows.source[0]):
-        return [(int(rows.source[0]), slice(None))], None
+        return [(rows.source.item(0), slice(None))], None
     return group(rows.source)
 
 

@@ -147,13 +147,15 @@ class Tickets:
             after = Cursor(Position(number + 1, epoch))
         else:
             after = Cursor(Position(number, epoch), micro.part + 1)
+        mask = np.empty(len(rows.index), np.bool_)
+        mask.fill(not micro.is_filler)  # `np.full` is slower, by enough to show where rows are cheap to read.
         # Copies, so that a loop that keeps or alters them neither holds on to a chunk nor touches a later ticket.
         step = Step(
             number,
             epoch,
             rows.index.copy(),
             rows.source.copy(),
-            np.full(len(rows), not micro.is_filler),
+            mask,
             micro.loss_scale,
             micro.token_scale,
             micro.target_scale,
