@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from raysample._arrays import Ints
 from raysample.sources.columns import join_columns, join_tables
@@ -20,7 +21,9 @@ BLOCK_SECONDS = 660
 """How long a read waits for a block: a little longer than the stores' own limits, whose errors say more."""
 
 _Rows = TypeVar("_Rows")
-_THREADS = 4
+_THREADS = 2
+_WORKSPACE = 8
+"""What a thread takes while it decodes a block, in blocks: the file's bytes, growing buffers, the allocator's slack."""
 _MOST_EXPECTED = 2**20
 _THRASHING = 5
 """Rows fetched for each that is used, beyond which a warning is due."""
@@ -56,7 +59,7 @@ class BlockReader:
 
     def __init__(self, store: BlockStore, bounds: Ints, sizes: Ints, limit: int, fingerprint: str) -> None:
         self._store, self._bounds, self._sizes, self._limit = store, bounds, np.maximum(sizes, 1), limit
-        self._fingerprint = fingerprint
+        self._fingerprint, self._nbytes, self._largest = fingerprint, int(sizes.sum()), int(sizes.max(initial=0))
         self._threads = ThreadPoolExecutor(_THREADS, "raysample-blocks")
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         """The least recently used first."""
@@ -128,6 +131,9 @@ class BlockReader:
         self._entries.move_to_end(block)
         return entry.loading.result()[0]
 
+    def _rows_in(self, block: int) -> int:
+        return int(self._bounds[block + 1] - self._bounds[block])
+
     def _guess(self, block: int) -> int:
         return int(self._sizes[block] * (self._scale or 1))
 
@@ -162,12 +168,19 @@ class BlockReader:
         self._measure()
         expected, after = self._expected()
         needed = {current, *expected}
+        room = self._limit
+        if self._nbytes * self._scale > room:
+            room -= min(int(_THREADS * _WORKSPACE * self._largest * self._scale), room // 2)
+            # Blocks that are used up go at once, since the next pass would not find them here anyway.
+            for block, entry in list(self._entries.items()):
+                if block not in needed and entry.rows_used >= self._rows_in(block):
+                    self._drop(block)
         spare = (block for block in list(self._entries) if block not in needed and block not in self._unmeasured)
         self._look_at = None
         for turn, block in enumerate(expected):
             if block in self._entries:
                 continue
-            while self._held + self._guess(block) > self._limit:
+            while self._held + self._guess(block) > room:
                 if (victim := next(spare, None)) is None:
                     self._look_at = int(after[: max(turn, 1)].max())
                     return
@@ -191,7 +204,7 @@ class BlockReader:
         self._unmeasured.discard(block)
         if not entry.loading.cancel():
             wait([entry.loading], BLOCK_SECONDS)  # Its memory is not free before then.
-            self._note_waste(int(self._bounds[block + 1] - self._bounds[block]), entry.rows_used)
+            self._note_waste(self._rows_in(block), entry.rows_used)
 
     def _note_waste(self, rows: int, used: int) -> None:
         self._dropped += 1
@@ -212,4 +225,5 @@ class BlockReader:
 
 def _load(store: BlockStore, block: int) -> tuple[ArrowReader, int]:
     table = store.load(block)
+    pa.default_memory_pool().release_unused()  # Or each thread would keep the most that its decoding ever took.
     return ArrowReader([table]), int(table.get_total_buffer_size())

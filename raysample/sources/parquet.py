@@ -68,7 +68,7 @@ class Parquet:
         for listed, (file, metadata) in zip(found, _inspected(filesystem, found), strict=True):
             if not metadata.num_rows:
                 continue
-            types = _types(metadata, listed.partition)
+            types = _types(metadata, listed.partition, file.path)
             own = [name for name in types if not name.startswith(_PANDAS_INDEX)]
             names = names or own
             chosen = {name: _find(name, types, file.path) for name in names}
@@ -168,11 +168,13 @@ def _inspected(filesystem: Any, found: list[Found]) -> Iterable[tuple[File, Any]
             yield from threads.map(partial(parquet_file.inspect, filesystem), infos)
 
 
-def _types(metadata: Any, partition: Mapping[str, str | None]) -> dict[str, Any]:
+def _types(metadata: Any, partition: Mapping[str, str | None], path: str) -> dict[str, Any]:
     """The type of each column of a file, with dictionaries decoded: each row group has its own."""
     schema = metadata.schema.to_arrow_schema()
     if _ray_internals.load_tensor_types(schema):
         schema = metadata.schema.to_arrow_schema()
+    if len(set(schema.names)) < len(schema):
+        raise ValueError(f"{path!r} has two columns of one name among {brief(schema.names)}: rename one")
     types = {
         field.name: field.type.value_type if pa.types.is_dictionary(field.type) else field.type for field in schema
     }

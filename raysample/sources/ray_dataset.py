@@ -68,23 +68,59 @@ def fetch(blocks: list[Any]) -> list[Any]:
             f"waited {FETCH_SECONDS} s for {len(blocks)} blocks of a Ray Dataset: "
             "this node's object store may be full, or the cluster has no free CPU to rebuild lost blocks"
         ) from None
+    except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), ValueError | RuntimeError):
+            raise cause from None
+        raise RuntimeError(f"blocks of a Ray Dataset are lost, and Ray could not rebuild them: {error}") from error
+
+
+def common_schema(schemas: list[Any]) -> Any:
+    """The schema that all blocks are given: otherwise a row's types would depend on which block it fell into."""
+    distinct: list[Any] = []
+    for schema in schemas:
+        if not any(schema.equals(known) for known in distinct):
+            distinct.append(schema.remove_metadata())
+    if len(distinct) == 1:
+        return distinct[0]
+    try:
+        return _ray_internals.concat_blocks([_no_rows(schema) for schema in distinct]).schema
+    except Exception as error:
+        raise ValueError(
+            f"the Dataset's blocks have column types that cannot be joined ({error.__cause__ or error}): "
+            "give each column one type, with map_batches"
+        ) from error
+
+
+def conformed(table: Any, schema: Any) -> Any:
+    """A block in the schema from `common_schema`."""
+    if not table.schema.equals(schema):
+        table = _ray_internals.concat_blocks([_no_rows(schema), table]).select(schema.names)
+    return table.replace_schema_metadata()
+
+
+def _no_rows(schema: Any) -> Any:
+    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
 
 
 def _large_tables(blocks: list[Any]) -> Iterator[Any]:
     """Join neighbouring blocks: the cost of gathering a batch grows with the number of tables it touches."""
+
+    def tables() -> Iterator[Any]:
+        found = (_ray_internals.block_as_arrow(fetch([block])[0]) for block in blocks)
+        return (table for table in found if table.num_rows)
+
+    if not (schemas := [table.schema for table in tables()]):
+        return
+    schema = common_schema(schemas)
     waiting: list[Any] = []
     nbytes = 0
-    for block in blocks:
-        (table,) = fetch([block])
-        if not table.num_rows:
-            continue
-        if waiting and (nbytes + table.nbytes > _PIECE_BYTES or table.schema != waiting[0].schema):
+    for table in tables():
+        if waiting and nbytes + table.nbytes > _PIECE_BYTES:
             yield pa.concat_tables(waiting).combine_chunks()
             waiting, nbytes = [], 0
-        waiting.append(table)
+        waiting.append(conformed(table, schema))
         nbytes += table.nbytes
-    if waiting:
-        yield pa.concat_tables(waiting).combine_chunks()
+    yield pa.concat_tables(waiting).combine_chunks()
 
 
 def _check_room(nbytes: int) -> None:

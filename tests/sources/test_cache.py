@@ -85,7 +85,7 @@ def test_ranks_read_ten_times_their_limit_about_once(guess):
 
 
 def test_blocks_are_fetched_before_they_are_read_and_no_further_than_the_limit():
-    store = Numbers(20, 4)
+    store = Numbers(20, 8)  # Half of which is kept free for decoding.
     reader = store.open_reader()
     reader.expect(np.arange(2000))
     for start in range(0, 250, 50):
@@ -95,7 +95,7 @@ def test_blocks_are_fetched_before_they_are_read_and_no_further_than_the_limit()
 
 
 def test_rows_that_were_expected_and_passed_over_are_forgotten():
-    store = Numbers(20, 3)
+    store = Numbers(20, 6)
     reader = store.open_reader()
     reader.expect(np.arange(1000))
     reader.read(np.arange(10))

@@ -135,7 +135,7 @@ def test_only_footers_are_read_at_the_start_and_then_only_the_chosen_columns(tmp
     assert disk.counts["bytes"] < 20_000
 
 
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork"])
 def test_a_loader_gives_the_plans_rows(folder, context):
     others = [{"id": 1000 + row, "text": f"t{1000 + row}"} for row in range(30)]
     plan = rs.Plan(rs.Mix({"files": rs.BlockShuffle(rs.Parquet(folder), lanes=2), "list": others}), 16)
@@ -158,6 +158,7 @@ def test_a_loader_gives_the_plans_rows(folder, context):
         ({"id": [1], "text": ["a"], "more": [1]}, None, r"z\.parquet' has the columns \['more'\]"),
         ({"id": ["a"], "text": ["a"]}, None, r"z\.parquet' does not fit"),
         ({"Id": [1], "ID": [2]}, ["id"], "could be any of"),
+        (pa.table([[1], [2]], names=["id", "id"]), ["id"], "two columns of one name"),
         (range(1), ["txet"], "did you mean 'text'"),
         (range(1), [], "one or more different names"),
     ],

@@ -1,0 +1,139 @@
+"""A Ray Dataset that stays spread over the cluster, from which each worker fetches a few runs of rows at a time."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data.extensions  # Arrow must know the tensor types before it reads a piece.
+
+from raysample import _ray_internals
+from raysample._arrays import Array, Ints
+from raysample._checks import whole
+from raysample.sources.cache import CACHE_BYTES, BlockReader
+from raysample.sources.columns import column_lengths
+from raysample.sources.fingerprint import fingerprint_rows
+from raysample.sources.groups import group
+from raysample.sources.ray_dataset import common_schema, conformed, fetch, materialize_in_order
+from raysample.sources.runs import run_bounds
+from raysample.sources.source import Columns
+from raysample.sources.table import ArrowReader
+
+
+@dataclass(frozen=True, eq=False)
+class SpreadDataset:
+    """A Dataset's blocks, cut where they lie at the edges of the order's runs, so that a worker fetches no more.
+
+    The pieces follow Ray's blocks, and so the cluster's size: no order may depend on them. Ray recomputes a piece whose
+    node is lost, with other values if a `map` is random, so each is checked against its first checksum.
+    """
+
+    pieces: tuple[Any, ...]
+    bounds: Ints
+    sizes: Ints
+    checksums: Ints
+    cache_bytes: int
+    fingerprint: str
+    origin: Any = field(default=None, repr=False)
+    """Keeps alive, on the driver, any inputs that Ray would need in order to recompute a piece."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"origin": None}
+
+    @property
+    def length(self) -> int:
+        return int(self.bounds[-1])
+
+    def open_reader(self) -> BlockReader:
+        return BlockReader(self, self.bounds, self.sizes, self.cache_bytes, self.fingerprint)
+
+    def row_lengths(self, column: str) -> Array:
+        return np.concatenate([column_lengths(self.load(piece), column) for piece in range(len(self.pieces))])
+
+    def describe(self, block: int) -> str:
+        return f"rows {self.bounds[block]:,} to {self.bounds[block + 1] - 1:,} of a Ray Dataset"
+
+    def load(self, block: int) -> Any:
+        (piece,) = fetch([self.pieces[block]])
+        if zlib.crc32(piece) != self.checksums[block]:
+            raise RuntimeError(
+                f"{self.describe(block)} were lost with their node, and Ray recomputed them with other values: "
+                "move random transforms out of the Dataset and into the loader, or write it to Parquet first"
+            )
+        return _decoded(piece)
+
+
+def spread_dataset(dataset: Any, block_rows: int | None, cache_bytes: int | None) -> SpreadDataset:
+    """Run a Dataset, with its rows in the same order as in any other job, and leave the result where it is."""
+    cache_bytes = CACHE_BYTES if cache_bytes is None else whole("cache_bytes", cache_bytes, 1)
+    blocks = _ray_internals.counted_blocks(materialize_in_order(dataset))
+    edges = np.cumsum([0, *(rows for _, rows in blocks)])
+    bounds = np.union1d(edges, run_bounds(int(edges[-1]), block_rows))
+    nothing = np.empty(0, np.int64)
+    spread = SpreadDataset((), bounds, nothing, nothing, cache_bytes, "", dataset)
+    if not blocks:
+        return spread
+    schema = common_schema(_results(_task(_schema_of).remote(block) for block, _ in blocks))
+    pieces, reports = [], []
+    for (block, _), (first, last) in zip(blocks, pairwise(np.searchsorted(bounds, edges).tolist()), strict=True):
+        cuts = (bounds[first : last + 1] - bounds[first]).tolist()
+        report, *cut = _task(_cut).options(num_returns=len(cuts)).remote(block, cuts, schema)
+        pieces += cut
+        reports.append(report)
+    sizes, checksums = np.concatenate(_results(reports)).T
+    fingerprint = fingerprint_rows(spread.length, partial(_sample, blocks, edges, schema))
+    return replace(spread, pieces=tuple(pieces), sizes=sizes, checksums=checksums, fingerprint=fingerprint)
+
+
+@cache
+def _task(function: Callable[..., Any]) -> Any:
+    return ray.remote(max_retries=-1, scheduling_strategy="DEFAULT")(function)
+
+
+def _results(references: Iterable[Any]) -> list[Any]:
+    """The time limit holds for each, since all of them together take as long as the data is large."""
+    return [fetch([reference])[0] for reference in list(references)]
+
+
+def _sample(blocks: list[tuple[Any, int]], edges: Ints, schema: Any, rows: Ints) -> Columns:
+    """Rows for the fingerprint. They are picked out where they lie, so that no block travels."""
+    groups, order = group(np.searchsorted(edges, rows, side="right") - 1)
+    tables = _results(_task(_take).remote(blocks[at][0], rows[where] - edges[at], schema) for at, where in groups)
+    return ArrowReader([pa.concat_tables(tables).combine_chunks()]).read(order)
+
+
+def _schema_of(block: Any) -> Any:
+    return _ray_internals.block_as_arrow(block).schema
+
+
+def _take(block: Any, rows: Ints, schema: Any) -> Any:
+    return ArrowReader([conformed(_ray_internals.block_as_arrow(block), schema)]).read_arrow(rows)
+
+
+def _cut(block: Any, cuts: list[int], schema: Any) -> list[Any]:
+    """The size and the checksum of each piece, and then the pieces."""
+    table = conformed(_ray_internals.block_as_arrow(block), schema)
+    if table.num_rows != cuts[-1]:
+        raise RuntimeError(
+            f"Ray recomputed a lost block of {cuts[-1]:,} rows and got {table.num_rows:,}: "
+            "take random filters out of the Dataset, or write it to Parquet first"
+        )
+    pieces = [_encoded(table.slice(start, stop - start)) for start, stop in pairwise(cuts)]
+    return [np.array([(len(piece), zlib.crc32(piece)) for piece in pieces]), *pieces]
+
+
+def _encoded(table: Any) -> bytes:
+    """As bytes, which arrive as they were checksummed, and as a copy that pins nothing in the object store."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def _decoded(piece: bytes) -> Any:
+    return pa.ipc.open_stream(piece).read_all()
