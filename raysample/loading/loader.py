@@ -147,7 +147,10 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch. A step that was left half done starts again."""
-        if _ray_internals.is_device_wrapper(sys._getframe(1).f_locals.get("self")):
+        caller = sys._getframe(1)
+        # Reading `f_locals` copies the caller's variables, and the copy would keep a loop's deleted tensors alive.
+        is_ray = str(caller.f_globals.get("__name__")).startswith("ray.train")
+        if is_ray and _ray_internals.is_device_wrapper(caller.f_locals.get("self")):
             raise ValueError(_ALREADY_PREPARED)
         return self._rest_of_epoch()
 
