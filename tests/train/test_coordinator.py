@@ -1,0 +1,133 @@
+"""The actor around the desks: first as a plain object, and then as a Ray actor with workers' links to it."""
+
+import asyncio
+import pickle
+
+import pytest
+import ray
+from pyarrow import fs
+
+import raysample as rs
+from raysample.plan.changes import Request
+from raysample.train import journal as journals
+from raysample.train.coordinator import Coordinator, Papers, Seat, UnknownSeatError
+from raysample.train.desk import FencedError, Group, NotReadyError
+from raysample.train.link import Link, RemotePlanner
+from tests.train.storage import Storage
+
+PLAN = rs.Plan(range(1000), 4)
+FINGERPRINTS = {"data": None}
+BATCH = Request.for_batch(9, None)
+
+
+def papers(run, filesystem):
+    return Papers(run, filesystem, pickle.dumps(PLAN._outline.rules), PLAN._outline.course)
+
+
+async def seated(coordinator, storage, run="run", key="train", *, began=1, size=1, resumes=True):
+    seats = [Seat(run, key, Group("job", began, size), rank) for rank in range(size)]
+    await coordinator.attach(seats[0], papers(run, storage), FINGERPRINTS)
+    await coordinator.ask(seats[0], *(("restore", 1, None, ()) if resumes else ("position", 0, 0)))
+    return seats
+
+
+def test_a_handle_never_falls_to_another_plan_than_the_one_meant():
+    async def scene():
+        coordinator, storage = Coordinator(None), Storage()
+        await seated(coordinator, storage, key="val", resumes=False)
+        with pytest.raises(NotReadyError, match="only 'val', for evaluation"):
+            await coordinator.steer("run", None, "ticket", BATCH)
+        await seated(coordinator, storage, key="aux")
+        await seated(coordinator, storage)
+        restarted = Coordinator(None)
+        await seated(restarted, storage, key="aux")
+        with pytest.raises(NotReadyError, match="have not used 'train'"):
+            await restarted.steer("run", None, "ticket", BATCH)
+        await seated(restarted, storage)
+        await restarted.steer("run", None, "ticket", BATCH)
+        assert [len((await restarted.status("run", key))["log"]) for key in ("train", "aux")] == [1, 0]
+
+    asyncio.run(scene())
+
+
+def test_runs_that_share_a_config_are_steered_by_their_own_names():
+    async def scene():
+        coordinator, storage = Coordinator("sweep"), Storage()
+        for run in ("first", "second"):
+            await seated(coordinator, storage, run, "only")
+        assert await coordinator.names() == ["sweep", "first", "second"]
+        await coordinator.steer("first", None, "ticket", BATCH)
+        assert [len((await coordinator.status(name, None))["log"]) for name in ("first", "second", "sweep")] == [
+            1,
+            0,
+            0,
+        ]
+
+    asyncio.run(scene())
+
+
+@pytest.mark.parametrize("fault", ["lost", "torn", "stored"])
+def test_after_a_failed_write_all_ranks_ask_again_and_the_change_is_made_once(fault, monkeypatch):
+    monkeypatch.setattr(journals, "_PAUSES", ())
+
+    async def scene():
+        coordinator, storage = Coordinator(None), Storage()
+        seats = await seated(coordinator, storage, size=2)
+
+        def vote():
+            votes = (coordinator.change(seat, 1, 0, 5, BATCH, 300) for seat in seats)
+            return asyncio.gather(*votes, return_exceptions=True)
+
+        storage.fault = fault
+        assert [type(outcome) for outcome in await vote()] == [UnknownSeatError] * 2
+        await coordinator.attach(seats[0], papers("run", storage), FINGERPRINTS)
+        assert await vote() == [(5, (5, 0))] * 2
+        assert len((await coordinator.status("run", None))["log"]) == 1
+
+    asyncio.run(scene())
+
+
+def test_a_new_group_sends_away_the_ranks_that_wait():
+    async def scene():
+        coordinator, storage = Coordinator(None), Storage()
+        seats = await seated(coordinator, storage, size=2)
+        waiting = asyncio.create_task(coordinator.change(seats[0], 1, 0, 5, BATCH, 300))
+        await asyncio.sleep(0)
+        await seated(coordinator, storage, began=2)
+        with pytest.raises(FencedError):
+            await waiting
+
+    asyncio.run(scene())
+
+
+def test_a_worker_hears_of_a_missing_rank_of_being_replaced_and_of_a_coordinator_that_is_gone(cluster, tmp_path):
+    def planner(began, size):
+        seat = Seat(str(tmp_path), "train", Group("job", began, size), 0)
+        link = Link(config._coordinator, seat, papers("linked", fs.LocalFileSystem()), FINGERPRINTS, 120)
+        (made := RemotePlanner(link, {}, 0, 0, reports=True)).restore(None, ())
+        return made
+
+    with rs.DataConfig() as config:
+        old = planner(1, 3)
+        with pytest.raises(RuntimeError, match=r"waited 0\.1 s for rank 1, 2 to make the change at step 0"):
+            old.change(BATCH, 0, 0.1)
+        new = planner(2, 1)
+        for _ in range(2):
+            with pytest.raises(FencedError):
+                old.lease(0)()
+            ray.kill(config._coordinator, no_restart=False)
+        assert new.lease(0)()[0].steps == range(64)
+
+    # A kill takes a moment, in which the coordinator still answers.
+    with pytest.raises(RuntimeError, match="coordinator is gone, and cannot make a change"):
+        [new.change(BATCH, 0, 1) for _ in range(10**5)]
+    with pytest.raises(RuntimeError, match="cannot go on"):
+        new.note(None, 0.0)
+
+
+def test_a_coordinator_that_never_answers_is_given_up_on(cluster, tmp_path):
+    homeless = ray.remote(Coordinator).options(resources={"a node that is not there": 1}).remote(None)
+    seat = Seat(str(tmp_path), "train", Group("job", 1, 1), 0)
+    with pytest.raises(RuntimeError, match=r"waited 0\.5 s for the raysample coordinator to compare the ranks' data"):
+        Link(homeless, seat, papers("run", fs.LocalFileSystem()), FINGERPRINTS, 0.5)
+    ray.kill(homeless)
