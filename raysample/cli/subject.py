@@ -79,7 +79,7 @@ def open_subject(target: str, plan_file: str | None, key: str | None, report: Re
         except ValueError as error:
             obstacle = (
                 f"the steps of {place} cannot be worked out from its records alone, because {error}: "
-                "give its plan file with --plan, or call raysample.replay(plan, path) in Python"
+                "call raysample.replay(plan, path) in Python, or give --plan if a plan file can describe it"
             )
             return Subject(place, records.rules, None, steps, records, obstacle)
     replayed = rs.replay(plan, place.path, records.key, filesystem=place.filesystem)

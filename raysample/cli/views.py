@@ -29,8 +29,8 @@ def show(answer: Answer, *, as_json: bool, full: bool = False) -> None:
 
 def facts(answer: Answer) -> dict[str, str]:
     """The headline figures of an overview."""
-    packed = re.sub(r"Packed\(length=(\d+)\)", r"rows of \1 tokens", answer["batching"])
-    unit = "padded tokens" if answer["batching"] == "Tokens" else packed
+    packed = re.fullmatch(r"Packed\(length=(\d+)\)", answer["batching"])
+    unit = f"rows of {packed[1]} tokens" if packed else "padded tokens" if answer["batching"] == "Tokens" else "rows"
     found = {
         "steps": answer["steps"] and span(answer["steps"]),
         "skipped": answer.get("skipped") and f"{answer['skipped']:,}",

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import ray
 
+import raysample as rs
+from raysample.cli import train_lm
 from tests.cli.commands import ask, refusal, run
 
 JOB = [sys.executable, str(Path(__file__).parents[2] / "jobs" / "train_lm.py")]
@@ -40,10 +42,10 @@ def start(cluster, tmp_path):
 
 
 def test_train_steer_resume_and_inspect(start, tmp_path):
-    def finish(process, code=0):
+    def finish(process):
         output = process.communicate(timeout=200)[0]
         errors = (tmp_path / "errors").read_text()
-        assert process.returncode == code, errors
+        assert process.returncode == 0, errors
         return output, errors
 
     texts = sorted(pydoc_data.topics.topics.values())
@@ -76,7 +78,7 @@ def test_train_steer_resume_and_inspect(start, tmp_path):
     assert status["step"] >= 30
     assert "waited for data" in run("status", "lm").stdout
     assert "did you mean 'faq'" in refusal("steer", "lm", "--weight", "web=1", "--weight", "faqs=1")
-    assert f"up to step {LAST - 6:,}" in run("steer", "lm", "--skip", f"{at + 100}:{LAST - 5}").stdout
+    assert f"up to step {LAST - 6:,}" in run("steer", "lm", "--skip", f"{at + 60}:{LAST - 5}").stdout
     result = json.loads(finish(second)[0])
     assert result["steps"] == LAST
     assert result["val_loss"] < first["val_loss"]
@@ -94,9 +96,9 @@ def test_train_steer_resume_and_inspect(start, tmp_path):
     parts = {"web": "".join(texts[:30]), "faq": "".join(texts[30:50])}
     assert all(row["content"]["bytes"].partition("\\x")[0] in parts[row["source"]] for row in rows)
 
-    errors = finish(start(*COMMAND, *options, "--seed", "1"), code=2)[1]
-    assert "'seed': 0 in the state, 1 now" in errors
-    assert "Traceback" not in errors
+    other = rs.Plan(rs.Mix({"web": [{"n": 1}], "faq": [{"n": 1}]}), rs.Tokens(1024, "n", window=2048), seed=1)
+    with pytest.raises(ValueError, match=r"(?s)'seed': 0 in the state, 1 now.*--accept"):
+        train_lm.require_same_plan(other, str(folder), [])
 
     table = finish(start(*COMMAND, *options, "--steps", "30", "--workers", "1"))[0]
     assert f"{LAST} steps, held-out loss {result['val_loss']:.3f}" in table
@@ -104,8 +106,6 @@ def test_train_steer_resume_and_inspect(start, tmp_path):
 
 
 def test_bad_files_are_refused_on_the_driver(cluster, tmp_path):
-    from raysample.cli import train_lm
-
     (tmp_path / "tiny.txt").write_text("Hello, world.\n")
     (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{oops\n')
     with pytest.raises(ValueError, match="source 'a' is too small: of its 1 rows"):
