@@ -59,11 +59,11 @@ def with_lhotse(cuts: Any, budget: int, **arguments: Any) -> Iterable[tuple[int,
 
 
 def measure(
-    rows: int = 200_000, budget: int = 8192, buckets: Iterable[int] = (10, 100, 200)
+    rows: int = 200_000, budget: int = 8192, buckets: Iterable[int] = (10, 100, 1000)
 ) -> dict[str, dict[str, float]]:
     """For each planner: "padding", "budget_used" and "largest_step" as fractions, "steps" and "seconds".
 
-    lhotse runs once for each number of `buckets`. Its default is 10.
+    lhotse runs once for each number of `buckets`. Its default is 10; more pad less, and use less of the budget.
     """
     from lhotse import CutSet, MonoCut
 
@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--budget", type=int, default=8192)
-    parser.add_argument("--buckets", type=int, nargs="*", default=[10, 100, 200], help="lhotse runs once with each")
+    parser.add_argument("--buckets", type=int, nargs="*", default=[10, 100, 1000], help="lhotse runs once with each")
     print(f"{'':<22}{'padding':>9}{'budget used':>13}{'largest step':>14}{'steps':>8}{'seconds':>9}")
     for name, row in measure(**vars(parser.parse_args())).items():
         shares = f"{row['padding']:>9.2%}{row['budget_used']:>13.1%}{row['largest_step']:>14.1%}"
