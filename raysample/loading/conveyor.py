@@ -24,6 +24,7 @@ _PASSED_ON = {
     "multiprocessing_context",
     "generator",
 }
+_OWN = ("collate_fn", "map_batches", "micro_batch", "micro_tokens", "resume", "accept", "device", "seed_samples")
 # Each of these with the values that mean nothing, and what to do instead of giving another.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "batch_size": ((), "the plan's batch is the global one, and micro_batch caps a forward pass"),
@@ -52,9 +53,12 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
             harmless, advice = _REFUSED[name]
             if not any(value is other for other in harmless):
                 raise ValueError(f"a Loader cannot take {name}={value!r}: {advice}")
+        elif name == "map_batches":
+            raise ValueError(
+                "map_batches needs Ray Train: pass it to get_dataset_shard(...).loader(), or use collate_fn"
+            )
         elif name not in _PASSED_ON:
-            known = [*_PASSED_ON, "collate_fn", "micro_batch", "micro_tokens", "resume", "accept", "device"]
-            raise ValueError(f"a Loader has no argument {name!r}{suggestion(name, known)}")
+            raise ValueError(f"a Loader has no argument {name!r}{suggestion(name, [*_PASSED_ON, *_OWN])}")
     return {name: value for name, value in arguments.items() if name in _PASSED_ON}
 
 

@@ -13,6 +13,8 @@ import torch
 from raysample import _ray_internals
 from raysample.batching.course import Course
 from raysample.loading.collation import Collation
+from raysample.loading.conveyor import Conveyor
+from raysample.loading.fetching import Fetcher
 from raysample.loading.loader import Loader, Supply
 from raysample.loading.tickets import Cursor, Step
 from raysample.plan.differences import NO_STATE
@@ -23,6 +25,8 @@ from raysample.train.checkpoints import read_state
 from raysample.train.coordinator import Papers, Seat
 from raysample.train.desk import Group
 from raysample.train.link import Link, RemotePlanner
+from raysample.train.mapping import MapBatches, Mapped
+from raysample.train.pipeline import PipelineConveyor
 from raysample.train.ray_style import RayStyle, loader_arguments, require_plans_batch
 
 
@@ -52,6 +56,9 @@ class Shard:
         """A loader of this worker's batches. It takes `Loader`'s arguments, but for the plan.
 
         With `resume=True` the first one goes on from the checkpoint, and a later one from where the last one stands.
+
+        With `map_batches`, a function or a class as Ray Data's `map_batches` takes, each micro-batch goes through that
+        on the cluster's free CPUs. It may also be a dict of that method's arguments, such as `fn` and `num_cpus`.
         """
         return self._adopt(ShardLoader(self, None, **arguments))
 
@@ -133,8 +140,9 @@ class Shard:
 class ShardLoader(Loader):
     """A `Loader` whose steps come from the coordinator."""
 
-    def __init__(self, shard: Shard, style: RayStyle | None, **arguments: Any) -> None:
+    def __init__(self, shard: Shard, style: RayStyle | None, map_batches: Any = None, **arguments: Any) -> None:
         self._style = style
+        self._map_batches = None if map_batches is None else MapBatches.of(map_batches)
         super().__init__(shard, **arguments)  # type: ignore[arg-type]
 
     def load_state_dict(self, state: Mapping[str, Any], *, accept: str | Iterable[str] = ()) -> None:
@@ -148,7 +156,14 @@ class ShardLoader(Loader):
         return supply  # type: ignore[no-any-return]
 
     def _collation(self, collate_fn: Callable[[Any], Any] | None, has_tables: bool) -> Collation:
-        return self._style.collation() if self._style else super()._collation(collate_fn, has_tables)
+        has_tables = has_tables or self._map_batches is not None
+        collation = self._style.collation() if self._style else super()._collation(collate_fn, has_tables)
+        return Mapped(self._map_batches, collation) if self._map_batches else collation
+
+    def _conveyor(self, fetcher: Fetcher, arguments: Mapping[str, Any], seed: int) -> Conveyor:
+        if self._map_batches:
+            return PipelineConveyor(fetcher, self._map_batches, arguments)
+        return super()._conveyor(fetcher, arguments, seed)
 
     def _default_device(self) -> torch.device:
         # Ray names a GPU for a worker that has a logical one, also where there is no CUDA.

@@ -1,0 +1,94 @@
+"""The user's side of the CPU pipeline: a function from columns to columns, as Ray Data's `map_batches` takes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from raysample._arrays import Array, Ints
+from raysample._checks import brief
+from raysample.loading.collation import ByColumn, Collation, Part
+from raysample.sources.columns import as_record, objects
+
+_REFUSED = {
+    "batch_size": "a batch is one micro-batch of the plan",
+    "batch_format": "the function takes and returns a dict of numpy arrays",
+    "zero_copy_batch": "the function gets a copy that it may change",
+}
+_FOR_FUNCTION = ("fn", "fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs")
+
+
+@dataclass(frozen=True, eq=False)
+class MapBatches:
+    """The arguments of a `map_batches`."""
+
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: Any) -> "MapBatches":
+        arguments = dict(given) if isinstance(given, Mapping) else {"fn": given}
+        if not callable(arguments.get("fn")):
+            raise ValueError(
+                "map_batches must be a function, a class, or a dict of the arguments of Ray Data's map_batches with "
+                f"one of those as 'fn', not {brief(given)}"
+            )
+        for name in _REFUSED.keys() & arguments.keys():
+            raise ValueError(f"map_batches cannot take {name}={brief(arguments[name])}: {_REFUSED[name]}")
+        return cls(arguments)
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.arguments["fn"], type)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that say where and how it runs."""
+        return {name: value for name, value in self.arguments.items() if name not in _FOR_FUNCTION}
+
+    def build(self) -> Callable[[Any], Any]:
+        fn, args, kwargs, class_args, class_kwargs = map(self.arguments.get, _FOR_FUNCTION)
+        function: Any = fn(*class_args or (), **class_kwargs or {}) if isinstance(fn, type) else fn
+        return partial(_call, function, tuple(args or ()), kwargs or {})
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    """A `Collation` that puts the rows through the user's function before `finish` makes a batch of them."""
+
+    map_batches: MapBatches
+    finish: Collation
+    takes_arrow = False
+
+    def __call__(self, parts: Sequence[Part], order: Ints | None) -> Any:
+        parts = [part if part.is_table else part._replace(rows=[*map(as_record, part.rows)]) for part in parts]
+        given = ByColumn(dict)(parts, order)
+        count = len(next(iter(given.values())))
+        result = self._function(given)
+        if not (isinstance(result, Mapping) and result):
+            raise ValueError(f"the map_batches function must return a dict of columns, not {brief(result)}")
+        columns = {name: _column(name, values, count) for name, values in result.items()}
+        if not self.finish.takes_arrow:
+            return self.finish([Part("map_batches", True, columns)], None)
+        samples = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return self.finish([Part("map_batches", False, samples)], None)
+
+    @cached_property
+    def _function(self) -> Callable[[Any], Any]:
+        """Built at first use, so that a class is constructed where it runs, and never on a training worker."""
+        return self.map_batches.build()
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], columns: Any) -> Any:
+    return function(columns, *args, **kwargs)
+
+
+def _column(name: str, values: Any, count: int) -> Array:
+    column = objects(values) if isinstance(values, list | tuple) else np.asarray(values)
+    if column.shape[:1] != (count,):
+        raise ValueError(
+            f"the map_batches function was given {count} rows and returned a column {name!r} of shape {column.shape}: "
+            "it must keep every row, in order, because the plan says which rows a step has. Filter before the plan"
+        )
+    return column
