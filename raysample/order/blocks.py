@@ -99,7 +99,7 @@ class BlockWalk:
 
     def rows(self, positions: Ints, key: int) -> Ints:
         line = self._line(key)
-        along, lanes = np.divmod(positions, self.lanes)
+        along, lanes = positions // self.lanes, positions % self.lanes
         places = line.lane_starts[lanes] + along * line.lane_strides[lanes]
         windows, within = _stirred(places, line.window_edges, derive(key, "windows"))
         # Stirred again, so that where a lane's edge cuts a block, each side gets a new choice of its rows every pass.

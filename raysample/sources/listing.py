@@ -78,8 +78,7 @@ def _files_of(filesystem: Any, path: str) -> list[Found]:
             raise ValueError(f"there is no file or folder {path!r}")
         folder = path[: wildcard.start()].rpartition("/")[0]
         pattern = path[len(folder) :].strip("/").split("/")
-    selector = fs.FileSelector(folder or "/", allow_not_found=True, recursive=True)
-    listed = retried(lambda: filesystem.get_file_info(selector), repr(folder))
+    listed = _listed(filesystem, folder or "/", pattern)
     found = []
     for parts, info in sorted(((_below(folder, info.path), info) for info in listed), key=lambda item: item[0]):
         if info.type == fs.FileType.Directory or (below := _unmatched(parts, pattern)) is None:
@@ -95,6 +94,17 @@ def _files_of(filesystem: Any, path: str) -> list[Found]:
     if not found:
         raise ValueError(f"found no Parquet file among {len(listed):,} entries under {path!r}: check the path")
     return found
+
+
+def _listed(filesystem: Any, folder: str, pattern: Sequence[str]) -> list[Any]:
+    """What lies under a folder, but for subfolders that a glob rules out: those may be huge, or closed to this user."""
+    is_deep = not pattern or pattern[0] == "**"
+    selector = fs.FileSelector(folder, allow_not_found=True, recursive=is_deep)
+    listed: list[Any] = retried(lambda: filesystem.get_file_info(selector), repr(folder))
+    for info in [] if is_deep else listed[:]:
+        if info.type == fs.FileType.Directory and _unmatched([info.base_name], pattern[:1]) is not None:
+            listed += _listed(filesystem, info.path, pattern[1:])
+    return listed
 
 
 def _below(folder: str, path: str) -> tuple[str, ...]:

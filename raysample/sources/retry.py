@@ -15,7 +15,7 @@ def retried(action: Callable[[], _Result], what: str) -> _Result:
     while True:
         try:
             return action()
-        except FileNotFoundError as error:
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             raise ValueError(f"{what} is missing: every worker must be able to read it at that path") from error
         except OSError as error:
             # Arrow gives all of S3's errors one class.

@@ -179,6 +179,8 @@ def test_bad_paths_are_refused(folder, tmp_path):
         (tmp_path / "absent" / "*.parquet", "found no Parquet file"),
         (tmp_path / "delta", "Delta table"),
         ([folder, folder / "d.pq"], "twice"),
+        (folder / "d.pq" / "*", "found no Parquet file"),
+        (tmp_path / "delta" / "_delta_log" / "0.checkpoint.parquet" / "*", "is missing"),
         ([], "needs a file"),
         (3, "needs a file"),
     ]:
