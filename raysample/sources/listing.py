@@ -101,6 +101,14 @@ def _listed(filesystem: Any, folder: str, pattern: Sequence[str]) -> list[Any]:
     is_deep = not pattern or pattern[0] == "**"
     selector = fs.FileSelector(folder, allow_not_found=True, recursive=is_deep)
     listed: list[Any] = retried(lambda: filesystem.get_file_info(selector), repr(folder))
+    if isinstance(filesystem, fs.LocalFileSystem):
+        # Arrow passes over links whose targets are gone, which would lose their rows in silence.
+        known = {info.path for info in listed}
+        folders = [folder, *(info.path for info in listed if is_deep and info.type == fs.FileType.Directory)]
+        paths = (
+            entry.path for each in folders if os.path.isdir(each) for entry in os.scandir(each) if entry.is_symlink()
+        )
+        listed += [fs.FileInfo(path, fs.FileType.NotFound) for path in paths if path not in known]
     for info in [] if is_deep else listed[:]:
         if info.type == fs.FileType.Directory and _unmatched([info.base_name], pattern[:1]) is not None:
             listed += _listed(filesystem, info.path, pattern[1:])

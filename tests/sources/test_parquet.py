@@ -170,6 +170,16 @@ def test_a_bad_file_is_named_at_the_start(folder, content, columns, words):
         rs.Parquet(folder, columns)
 
 
+def test_a_link_is_followed_and_a_broken_one_named(folder, tmp_path):
+    target = write(tmp_path / "blob", range(70, 75))
+    (folder / "c" / "z.parquet").symlink_to(target)
+    assert len(rs.Parquet(folder)) == 75
+    target.unlink()
+    for paths in (folder, folder / "c"):
+        with pytest.raises(ValueError, match=r"z\.parquet' is missing"):
+            rs.Parquet(paths)
+
+
 def test_bad_paths_are_refused(folder, tmp_path):
     (tmp_path / "none").mkdir()
     write(tmp_path / "delta" / "_delta_log" / "0.checkpoint.parquet", range(1))
