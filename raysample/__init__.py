@@ -3,52 +3,63 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from raysample.batching.packed import Packed
 from raysample.batching.tokens import Tokens
+from raysample.order.blocks import BlockShuffle
 from raysample.order.mix import Mix
 from raysample.order.orders import InOrder, Shuffle
+from raysample.order.weighted import Weighted
 from raysample.plan.changes import Change
 from raysample.plan.plan import Plan
 from raysample.sources.recipe import Recipe
 
 if TYPE_CHECKING:
+    from raysample.files import read_table
     from raysample.loading.loader import Loader
+    from raysample.loading.padding import pad
     from raysample.ported.ported import Ported
+    from raysample.sources.parquet import Parquet
     from raysample.train.config import DataConfig
+    from raysample.train.export import to_dataset
     from raysample.train.handle import connect
     from raysample.train.replay import replay
     from raysample.train.start import start_ray
 
 __all__ = [
+    "BlockShuffle",
     "Change",
     "DataConfig",
     "InOrder",
     "Loader",
     "Mix",
+    "Packed",
+    "Parquet",
     "Plan",
     "Ported",
     "Recipe",
     "Shuffle",
     "Tokens",
+    "Weighted",
     "connect",
+    "pad",
+    "read_table",
     "replay",
     "start_ray",
+    "to_dataset",
 ]
 
 # These need torch, pyarrow or Ray, which take seconds to import.
 _ON_DEMAND = {
     "DataConfig": "train.config",
     "Loader": "loading.loader",
-    "Ported": "ported.ported",
-    "BlockShuffle": "order.blocks",
-    "Packed": "batching.packed",
     "Parquet": "sources.parquet",
-    "Weighted": "order.weighted",
+    "Ported": "ported.ported",
+    "connect": "train.handle",
     "pad": "loading.padding",
     "read_table": "files",
-    "to_dataset": "train.export",
-    "connect": "train.handle",
     "replay": "train.replay",
     "start_ray": "train.start",
+    "to_dataset": "train.export",
 }
 
 

@@ -22,3 +22,12 @@ def job_place() -> tuple[int, int]:
     if dist and dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_called_from(owner: str) -> bool:
+    """Whether the calling function was itself called by a method of the class with this full name.
+
+    Trainers wrap loaders and samplers in ways that shift or shard them again, and nothing else shows that they have.
+    """
+    frame = sys._getframe(2)
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".startswith(f"{owner}.")

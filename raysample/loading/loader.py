@@ -1,7 +1,6 @@
 """The loader: one rank's batches of a plan, on its device, and where it stands."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -10,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 
-from raysample import _ray_internals
 from raysample._checks import brief, whole
+from raysample._process import is_called_from
 from raysample.batching.course import Course
 from raysample.batching.tokens import amount
 from raysample.loading import evaluation
@@ -21,7 +20,8 @@ from raysample.loading.evaluation import EVALUATION_SECONDS
 from raysample.loading.feed import Feed
 from raysample.loading.fetching import Fetcher, Shelf
 from raysample.loading.planner import LocalPlanner, Planner
-from raysample.loading.tickets import Cursor, Step, Ticket, Tickets, checked_hand
+from raysample.loading.step import Step
+from raysample.loading.tickets import Cursor, Ticket, Tickets, checked_hand
 from raysample.loading.transfer import own_device
 from raysample.order.seeds import derive
 from raysample.plan import state as states
@@ -36,8 +36,8 @@ CHANGE_SECONDS = 120
 """How long a rank waits for the others to ask for the same change."""
 
 _ALREADY_PREPARED = (
-    "a raysample Loader is already sharded and on its device, and prepare_data_loader would shard it again or read "
-    "ahead of its step and state: use it as it is"
+    "a raysample Loader is already sharded and on its device, and is not a DataLoader. prepare_data_loader would "
+    "shard it again or read ahead of its step and state: use it as it is"
 )
 
 
@@ -135,8 +135,10 @@ class Loader:
 
     @property
     def sampler(self) -> NoReturn:
-        """Ray's `prepare_data_loader` asks for this, in order to replace it."""
+        """Ray's and Accelerate's `prepare_data_loader` ask for these, in order to build another loader of them."""
         raise _NoSamplerError(_ALREADY_PREPARED)
+
+    batch_sampler = dataset = sampler
 
     def __len__(self) -> int:
         """Yields in the whole of the next step's epoch."""
@@ -147,10 +149,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch. A step that was left half done starts again."""
-        caller = sys._getframe(1)
-        # Reading `f_locals` copies the caller's variables, and the copy would keep a loop's deleted tensors alive.
-        is_ray = str(caller.f_globals.get("__name__")).startswith("ray.train")
-        if is_ray and _ray_internals.is_device_wrapper(caller.f_locals.get("self")):
+        if is_called_from("ray.train.torch.train_loop_utils._WrappedDataLoader"):
             raise ValueError(_ALREADY_PREPARED)
         return self._rest_of_epoch()
 

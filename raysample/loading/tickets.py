@@ -1,13 +1,8 @@
 """Turns leases into a ticket for each micro-batch, ahead of the loop."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from raysample._arrays import Ints
 from raysample._checks import place, whole
 from raysample._process import job_place
 from raysample.batching.batch import Batch
@@ -16,36 +11,8 @@ from raysample.batching.dealing import Hand, MicroBatch, micro_batches
 from raysample.batching.tokens import amount
 from raysample.batching.windowed import WindowedCourse
 from raysample.loading.planner import Planner
+from raysample.loading.step import Step
 from raysample.plan.lease import Position, Run, expand
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Step:
-    """What a loader yielded last: one rank's micro-batch of one step.
-
-    Attributes:
-        number: The step, as `plan.batch` takes it.
-        epoch: Its epoch.
-        index: The row of each sample in its source.
-        source: The source of each, as a position in `plan.names`.
-        mask: False for filler, which a rank gets in place of an empty micro-batch.
-        loss_scale: Times a mean loss over these rows, it makes DDP's gradient that of the mean over the global batch.
-        token_scale: The same for a mean over tokens. Without lengths, all rows count as equally long.
-        target_scale: The same for a mean over all tokens but each sample's first, as a next-token loss is.
-        sync: Whether this is the step's last micro-batch, after which the optimizer steps.
-        ends_epoch: Whether it is also the epoch's last.
-    """
-
-    number: int
-    epoch: int
-    index: Ints
-    source: Ints
-    mask: NDArray[np.bool_]
-    loss_scale: float
-    token_scale: float
-    target_scale: float
-    sync: bool
-    ends_epoch: bool
 
 
 class Cursor(NamedTuple):
@@ -139,7 +106,7 @@ class Tickets:
         return self.home if self.home and run.after.epoch != run.mark.epoch else run.after
 
     def _ticket(self, run: Run, number: int, micro: MicroBatch) -> Ticket:
-        epoch, rows = run.mark.epoch, micro.rows
+        epoch = run.mark.epoch
         ends_run = micro.is_last and number + 1 == run.steps.stop
         if ends_run:
             after = Cursor(self._following(run))
@@ -147,19 +114,5 @@ class Tickets:
             after = Cursor(Position(number + 1, epoch))
         else:
             after = Cursor(Position(number, epoch), micro.part + 1)
-        mask = np.empty(len(rows.index), np.bool_)
-        mask.fill(not micro.is_filler)  # `np.full` is slower, by enough to show where rows are cheap to read.
-        # Copies, so that a loop that keeps or alters them neither holds on to a chunk nor touches a later ticket.
-        step = Step(
-            number,
-            epoch,
-            rows.index.copy(),
-            rows.source.copy(),
-            mask,
-            micro.loss_scale,
-            micro.token_scale,
-            micro.target_scale,
-            micro.is_last,
-            ends_run and run.after.epoch != epoch,
-        )
-        return Ticket(step, rows, run.mark.tuning.seed, after)
+        step = Step(number, epoch, ends_run and run.after.epoch != epoch, micro)
+        return Ticket(step, micro.rows, run.mark.tuning.seed, after)

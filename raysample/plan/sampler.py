@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from raysample._checks import LARGEST, whole
+from raysample._process import is_called_from
 from raysample.batching.windowed import packing_of
 from raysample.plan.lease import epoch_runs, expand
 from raysample.plan.timeline import Timeline
@@ -41,6 +42,11 @@ class PlanSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         # All of this waits for the first `next`, because a DataLoader makes iterators that it never uses.
+        if is_called_from("accelerate.data_loader.BatchSamplerShard"):
+            raise ValueError(
+                "a plan's sampler is already sharded, and Accelerate would deal its batches out again: "
+                "leave this DataLoader out of accelerator.prepare, or use a raysample Loader"
+            )
         self._leave_epoch()
         self._is_begun = True
         for run in epoch_runs(self._timeline, self.epoch):

@@ -210,3 +210,13 @@ def test_the_rank_comes_from_torchrun(monkeypatch):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         rs.Loader(rs.Plan(range(10), 4), **arguments)
+
+
+def test_a_step_describes_itself_and_hands_out_copies():
+    loader = rs.Loader(rs.Plan(rs.InOrder(range(6)), 4), micro_batch=2)
+    with pytest.raises(RuntimeError, match="none has been yet"):
+        _ = loader.step
+    next(iter(loader))
+    loader.step.index[:] = -1
+    assert loader.step.index.tolist() == [0, 1]
+    assert repr(loader.step) == "Step(number=0, epoch=0, rows=2, sync=False)"
