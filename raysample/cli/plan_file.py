@@ -127,12 +127,13 @@ def _plan(top: Field, file: Place, report: Report) -> PlanFile:
 def _source(field: Field, file: Place, report: Report) -> tuple[Any, Any]:
     given: dict[str, Any] = {"path": field.value} if isinstance(field.value, str) else field.options(_SOURCE)
     order, length = given.pop("order", Field("shuffle")), given.pop("length", None)
+    data: Any
     if "parquet" in given:
         if others := sorted(given.keys() - {"parquet", "columns"}):
             field.refuse(f"`parquet` does not go with {others}: leave one out")
         data = rs.Parquet(_beside(file, given["parquet"]), given.get("columns"))
     elif "path" in given:
-        data = rs.read_table(**given | {"path": _beside(file, given["path"])}, report=report)
+        data = rs.read_table(_beside(file, given.pop("path")), **given, report=report)
     elif length is None or given:
         field.refuse("give the `path` of its files, or only its `length` in rows")
     else:
@@ -175,7 +176,7 @@ def _batch(field: Field, data: dict[str, Any]) -> Any:
         given = field.options(_TOKENS, required=["lengths"])
         return rs.Tokens(given.pop("tokens"), _lengths(given.pop("lengths"), data), **given)
     given = field.options(_PACKED, required=["rows", "length", "lengths"])
-    return rs.Packed(**given | {"lengths": _lengths(given["lengths"], data)})
+    return rs.Packed(lengths=_lengths(given.pop("lengths"), data), **given)
 
 
 def _lengths(field: Field, data: dict[str, Any]) -> dict[str, str]:

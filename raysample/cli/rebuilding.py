@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import raysample as rs
 from raysample.batching.lengths import Lengths
 from raysample.cli.records import Records
+from raysample.order.orders import Order
 from raysample.plan.plan import with_history
 from raysample.plan.resume import fresh, obstacle
 from raysample.plan.state import describe
@@ -30,7 +31,8 @@ def rebuild(records: Records) -> rs.Plan:
         raise ValueError(f"its order is {traits.get('kind')!r}, which only its own code can compute")
     if records.leased is None and records.state and records.state.plan.get("schedule"):
         raise ValueError("it has a schedule, which a checkpoint outside its run's folder does not hold")
-    data, orders = _kept_rows(records), {}
+    data = _kept_rows(records)
+    orders: dict[str, Order] = {}
     for name in rules.names:
         order, source = traits[f"{name}.order"], data.get(name, range(traits[f"{name}.length"]))
         if blocks := re.match(r"BlockShuffle\(lanes=(\d+), window=(\d+)", order):
