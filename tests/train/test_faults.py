@@ -28,6 +28,7 @@ def metric(name, *tags):
     return next((value for found, value in exported(name) if all(tag in found for tag in wanted)), None)
 
 
+@pytest.mark.timeout(900)
 def test_a_steered_run_survives_its_workers_their_subprocesses_and_its_coordinator(cluster, tmp_path):
     trial, changes = Trial(tmp_path), []
 
