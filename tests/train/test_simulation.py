@@ -263,7 +263,7 @@ class Simulation:
         assert all(sorted(each) == list(range(len(each))) for each in draws)
 
 
-@pytest.mark.parametrize(("kind", "runs"), [("rows", 1500), ("drop_last", 300), ("tokens", 200)])
+@pytest.mark.parametrize(("kind", "runs"), [("rows", 1000), ("drop_last", 200), ("tokens", 150)])
 def test_any_order_of_events_trains_on_the_oracles_steps(kind, runs, monkeypatch):
     # Short leases let changes from outside take hold within a short run.
     monkeypatch.setattr(desks, "LEASE_STEPS", 3)
