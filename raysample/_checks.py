@@ -16,7 +16,7 @@ def whole(name: str, value: Any, least: int = 0, most: int = LARGEST) -> int:
     except TypeError:
         number = None
     if number is None or not least <= number <= most:
-        bounds = f"of at least {least}" if most == LARGEST and (number or 0) < most else f"from {least} to {most:,}"
+        bounds = f"of at least {least:,}" if most == LARGEST and (number or 0) < most else f"from {least:,} to {most:,}"
         raise ValueError(f"{name} must be a whole number {bounds}, not {brief(value)}")
     return number
 

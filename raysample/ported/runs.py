@@ -14,9 +14,10 @@ import torch
 
 from raysample._arrays import Array, Ints
 from raysample._checks import brief
+from raysample.loading.seeding import borrowed_generators
 from raysample.order.seeds import derive
 from raysample.ported.binding import Binding
-from raysample.samplers import DistInfiniteBatchSampler, passkeys
+from raysample.samplers import DistInfiniteBatchSampler
 from raysample.samplers.base import Port
 from raysample.samplers.orders import Indices, randperm
 
@@ -97,7 +98,7 @@ def build(binding: Binding, rank: int, seed: int) -> Any:
 def seeded_globals(seed: int, purpose: int | str) -> Iterator[None]:
     """A sampler that draws from the global generators must draw the same on every worker, and leave them alone."""
     key = derive(seed, "ported", purpose)
-    with passkeys.global_generators_kept():
+    with borrowed_generators():
         random.seed(key)
         np.random.seed(key % 2**32)
         torch.default_generator.manual_seed(key)

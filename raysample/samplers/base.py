@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch.utils.data
 
+from raysample._checks import whole
 from raysample.samplers import checks
 from raysample.samplers.orders import Indices, Orders, Randperm, randperm
 
@@ -59,7 +60,7 @@ class Port(torch.utils.data.DistributedSampler[_T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch. A loaded position is kept if the epoch is the loaded one, or if the sampler is endless."""
-        epoch = checks.integer("epoch", epoch, -(2**63))
+        epoch = whole("epoch", epoch, -(2**63))
         if epoch != self.epoch and not self.endless:
             self._progress, self._resume_at = _Progress(), 0
         elif self._loaded:
@@ -82,7 +83,7 @@ class Port(torch.utils.data.DistributedSampler[_T]):
         After a pass that had ended, that is a new pass, unless `set_epoch` asks for the ended epoch by number.
         """
         checks.same_settings(state, self._settings())
-        yielded = checks.integer("The state's yielded", state["yielded"], 0)
+        yielded = whole("The state's yielded", state["yielded"], 0)
         self.seed, self.epoch = checks.torch_seed(state["seed"]), state["epoch"]
         self._progress = _Progress(yielded, state["finished"])
         self._resume_at, self._loaded = 0 if state["finished"] else yielded, True

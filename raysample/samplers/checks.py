@@ -1,25 +1,14 @@
 """The ports' refusals of bad arguments and of other objects' states."""
 
-import operator
 from collections.abc import Mapping
 from typing import Any
 
-
-def integer(name: str, value: Any, least: int, below: int | None = None) -> int:
-    """Returns `value` as an int in [least, below), or raises a ValueError that names it."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ValueError(f"{name} must be an integer, but is {value!r}.") from None
-    if number < least or (below is not None and number >= below):
-        allowed = f"at least {least}" if below is None else f"from {least} to {below - 1}"
-        raise ValueError(f"{name} must be {allowed}, but is {number}.")
-    return number
+from raysample._checks import whole
 
 
 def torch_seed(value: Any) -> int:
     """Returns `value` as an int that `torch.Generator.manual_seed` takes."""
-    return integer("seed", value, -(2**63), 2**64)
+    return whole("seed", value, -(2**63), 2**64 - 1)
 
 
 def length(name: str, dataset: Any) -> int:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from raysample.samplers import checks
+from raysample._checks import whole
 from raysample.samplers.ragged import Ragged, integers
 
 
@@ -30,8 +30,8 @@ class LmDataset(Dataset[Ragged]):
 
     def __init__(self, sentences: Any, words: Any, sentence_lengths: Any, max_sent_len: int, batch_size: int) -> None:
         self.sentences, self.words = _corpus(sentences, words)
-        max_sent_len = checks.integer("max_sent_len", max_sent_len, 1)
-        batch_size = checks.integer("batch_size", batch_size, 1)
+        max_sent_len = whole("max_sent_len", max_sent_len, 1)
+        batch_size = whole("batch_size", batch_size, 1)
         lengths = integers("sentence_lengths", sentence_lengths)
         if len(lengths) != len(self.sentences):
             raise ValueError(f"sentence_lengths has {len(lengths)} entries for {len(self.sentences)} sentences.")
@@ -64,9 +64,9 @@ class LmDatasetCollate:
     """Turns one item of an `LmDataset` into `x` (sos, tokens), `y` (tokens, eos) and `lengths` (tokens + 1)."""
 
     def __init__(self, sos_id: int, eos_id: int, blank_id: int) -> None:
-        self.sos_id = checks.integer("sos_id", sos_id, -(2**63))
-        self.eos_id = checks.integer("eos_id", eos_id, -(2**63))
-        self.blank_id = checks.integer("blank_id", blank_id, -(2**63))
+        self.sos_id = whole("sos_id", sos_id, -(2**63))
+        self.eos_id = whole("eos_id", eos_id, -(2**63))
+        self.blank_id = whole("blank_id", blank_id, -(2**63))
 
     def __call__(self, batch: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         if len(batch) != 1:

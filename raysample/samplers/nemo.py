@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from raysample._checks import whole
 from raysample.samplers import checks, draws, ranks
 from raysample.samplers.mixture import Mixture
 from raysample.samplers.passes import PassCounter
@@ -50,7 +51,7 @@ class ConcatDataset(IterableDataset[Any]):
         self.kind = _kind(self.datasets)
         self.shuffle = bool(shuffle)
         self.world_size, self.global_rank = ranks.world(world_size, global_rank, ("world_size", "global_rank"))
-        self.seed = None if seed is None else checks.integer("seed", seed, 0, 2**32)
+        self.seed = None if seed is None else whole("seed", seed, 0, 2**32 - 1)
         sizes = tuple(checks.length(f"datasets[{at}]", dataset) for at, dataset in enumerate(self.datasets))
         self.mixture = Mixture.checked(
             sizes, self.kind, self.world_size, sampling_technique, sampling_temperature, sampling_probabilities
@@ -96,7 +97,7 @@ class ConcatDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass number `epoch`, in running loader workers too."""
-        self._passes.set(checks.integer("epoch", epoch, 0, 2**32))
+        self._passes.set(whole("epoch", epoch, 0, 2**32 - 1))
         self._current = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import itertools
-import random
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+
+from raysample.loading.seeding import borrowed_generators
 
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
@@ -50,20 +51,9 @@ def guess(sampler: Any, dataset: Any, seed: int | None, next_epoch: int, count: 
     held = [dataset, getattr(inner, "dataset", None), getattr(inner, "data_source", None)]
     held += [value for value in getattr(inner, "__dict__", {}).values() if isinstance(value, Dataset)]
     # The real sampler is asked for the real pass, and raises then whatever is wrong with it.
-    with contextlib.suppress(Exception), global_generators_kept():
+    with contextlib.suppress(Exception), borrowed_generators():
         twin = sampler if seed is not None else copy.deepcopy(sampler, {id(data): data for data in held})
         if hasattr(inner, "set_epoch"):
             orderer(twin).set_epoch(next_epoch)
         return list(itertools.islice(keys(twin, seed), count))
     return []
-
-
-@contextlib.contextmanager
-def global_generators_kept() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch.distributed as dist
 
+from raysample._checks import whole
 from raysample._process import job_place, train_worker
 from raysample.samplers import checks
 
@@ -49,8 +50,8 @@ def world(size: int | None, rank: int | None, names: tuple[str, str] = ("num_rep
     if size is None or rank is None:
         job_rank, job_size = job_place()
         size, rank = job_size if size is None else size, job_rank if rank is None else rank
-    size = checks.integer(names[0], size, 1)
-    return size, checks.integer(names[1], rank, 0, size)
+    size = whole(names[0], size, 1)
+    return size, whole(names[1], rank, 0, size - 1)
 
 
 def layout(size: int | None, rank: int | None, local_size: int | None, local_rank: int | None) -> Layout:
@@ -62,7 +63,7 @@ def layout(size: int | None, rank: int | None, local_size: int | None, local_ran
     # Ranks compare notes before any of them raises, which would leave the others waiting.
     ours = _has_group() and (size, rank) == (dist.get_world_size(), dist.get_rank())
     sizes = _gather(local_size) if ours else [local_size]
-    local_size = checks.integer("local_size", local_size, 1)
+    local_size = whole("local_size", local_size, 1)
     if size % local_size or any(other != local_size for other in sizes):
         raise ValueError(
             f"This sampler needs nodes of equal size, but the {size} ranks have local_size {sizes}. Put the same "
@@ -70,7 +71,7 @@ def layout(size: int | None, rank: int | None, local_size: int | None, local_ran
         )
     if local_rank is None:
         local_rank = worker.get_local_rank() if worker else _variable(rank % local_size, "LOCAL_RANK")
-    return Layout(size, rank, local_size, checks.integer("local_rank", local_rank, 0, local_size))
+    return Layout(size, rank, local_size, whole("local_rank", local_rank, 0, local_size - 1))
 
 
 def shared_seed(seed: int | None, must_agree: bool) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from raysample.samplers import checks, ranks
+from raysample._checks import whole
+from raysample.samplers import ranks
 from raysample.samplers.base import Port
 from raysample.samplers.orders import PIECE, positions
 
@@ -40,8 +41,8 @@ class DistInfiniteBatchSampler(Port[tuple[int, ...]]):
         shuffle: bool = True,
     ) -> None:
         self.world_size, rank = ranks.world(world_size, rank, ("world_size", "rank"))
-        self.dataset_len = checks.integer("dataset_len", dataset_len, 1)
-        self.glb_batch_size = checks.integer("glb_batch_size", glb_batch_size, 1)
+        self.dataset_len = whole("dataset_len", dataset_len, 1)
+        self.glb_batch_size = whole("glb_batch_size", glb_batch_size, 1)
         super().__init__(self.dataset_len, self.world_size, rank, shuffle, seed)
         self.batch_size, spare = divmod(self.glb_batch_size, self.world_size)
         if spare:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raysample.samplers import checks, ranks
+from raysample._checks import whole
+from raysample.samplers import ranks
 from raysample.samplers.base import RowPort
 from raysample.samplers.orders import Indices, Order, Orders, positions
 
@@ -26,7 +27,7 @@ class DistributedSampler(RowPort):
         seed: int = 0,
     ) -> None:
         super().__init__(dataset, *ranks.world(num_replicas, rank), shuffle, seed)
-        self.dataset_repeat = checks.integer("dataset_repeat", dataset_repeat, 1)
+        self.dataset_repeat = whole("dataset_repeat", dataset_repeat, 1)
 
     def __len__(self) -> int:
         return self.num_samples * self.dataset_repeat

@@ -174,7 +174,7 @@ def test_a_dataset_smaller_than_the_world_reaches_the_last_rank():
         (lambda: ConcatDataset([[1], Stream("a")]), "all map-style or all iterable"),
         (lambda: ConcatDataset([[1]], sampling_technique="best"), "'best'"),
         (lambda: ConcatDataset([[1]], sampling_temperature=0), "is 0"),
-        (lambda: ConcatDataset([[1]], global_rank=1), "global_rank .* is 1"),
+        (lambda: ConcatDataset([[1]], global_rank=1), "global_rank .* not 1"),
         (lambda: ConcatDataset([[1]], True, "random"), "They are None"),
         (lambda: ConcatDataset([[1], [2]], True, "random", 5, [1]), r"They are \[1\]"),
         (lambda: ConcatDataset([[1], [2]], True, "random", 5, [2, -1]), r"They are \[2, -1\]"),
