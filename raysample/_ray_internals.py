@@ -5,6 +5,8 @@ from typing import Any
 
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 """Unless the home folder has this file, Ray queries the clouds' metadata addresses, even with usage stats off."""
+DEVICE_WRAPPER = "ray.train.torch.train_loop_utils._WrappedDataLoader"
+"""What `prepare_data_loader` wraps a loader in. It reads one batch ahead of the loop."""
 
 
 def keep_to_loopback() -> None:
@@ -35,11 +37,6 @@ def collate_format(collate_fn: Any) -> str:
     if isinstance(collate_fn, ArrowBatchCollateFn):
         return "pyarrow"
     return "pandas" if isinstance(collate_fn, PandasBatchCollateFn) else "numpy"
-
-
-def is_device_wrapper(value: object) -> bool:
-    """Whether this is what `prepare_data_loader` wraps a loader in, which reads one batch ahead of the loop."""
-    return type(value).__module__.startswith("ray.train") and type(value).__name__ == "_WrappedDataLoader"
 
 
 def counted_blocks(materialized: Any) -> list[tuple[Any, int]]:

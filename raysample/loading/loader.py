@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 
+from raysample import _ray_internals
 from raysample._checks import brief, whole
 from raysample._process import is_called_from
 from raysample.batching.course import Course
@@ -149,7 +150,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """The rest of this epoch. A step that was left half done starts again."""
-        if is_called_from("ray.train.torch.train_loop_utils._WrappedDataLoader"):
+        if is_called_from(_ray_internals.DEVICE_WRAPPER):
             raise ValueError(_ALREADY_PREPARED)
         return self._rest_of_epoch()
 

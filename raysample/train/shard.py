@@ -16,7 +16,8 @@ from raysample.loading.collation import Collation
 from raysample.loading.conveyor import Conveyor
 from raysample.loading.fetching import Fetcher
 from raysample.loading.loader import Loader, Supply
-from raysample.loading.tickets import Cursor, Step
+from raysample.loading.step import Step
+from raysample.loading.tickets import Cursor
 from raysample.plan.differences import NO_STATE
 from raysample.plan.state import State, file_name
 from raysample.sources.recipe import open_sources

@@ -1,14 +1,23 @@
 """Pins what raysample._ray_internals assumes of Ray. The run's storage is pinned by every test that resumes."""
 
 import inspect
+import pydoc
+import subprocess
+import sys
 
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
 import ray
 import ray.data
+import torch
 from ray._private import ray_constants, services
 from ray.dashboard.modules.usage_stats import usage_stats_head
 from ray.data.collate_fn import ArrowBatchCollateFn, NumpyBatchCollateFn, PandasBatchCollateFn
 
+import raysample as rs
 from raysample import _ray_internals
+from raysample.sources.columns import to_numpy
 
 
 def test_blocks_come_as_arrow_tables_in_row_order(cluster):
@@ -34,3 +43,31 @@ def test_ray_keeps_to_loopback_when_told_after_its_import(monkeypatch):
 
 def test_the_file_that_stops_metadata_queries_is_the_one_ray_looks_for():
     assert f"~/{_ray_internals.CLUSTER_CONFIG}" in inspect.getsource(usage_stats_head)
+
+
+def test_the_wrapper_that_reads_ahead_is_refused():
+    wrapper = pydoc.locate(_ray_internals.DEVICE_WRAPPER)
+    with pytest.raises(ValueError, match="use it as it is"):
+        iter(wrapper(rs.Loader(rs.Plan(range(9), 2)), torch.device("cpu"), False))
+
+
+def test_counted_blocks_are_in_row_order_and_leave_out_empty_ones(cluster):
+    materialized = ray.data.range(50, override_num_blocks=5).filter(lambda row: row["id"] >= 15).materialize()
+    blocks = _ray_internals.counted_blocks(materialized)
+    tables = [_ray_internals.block_as_arrow(ray.get(block)) for block, _ in blocks]
+    assert sorted(count for _, count in blocks) == sorted(map(len, tables)) == [5, 10, 10, 10]
+    assert _ray_internals.concat_blocks(tables).to_pylist() == materialized.take_all()
+
+
+def test_tensors_of_other_shapes_join_and_can_be_taken():
+    tables = [_ray_internals.columns_as_arrow({"x": np.full((2, size, size), size)}) for size in (2, 3)]
+    taken = _ray_internals.take_rows(_ray_internals.concat_blocks(tables), np.array([3, 0]))
+    assert [value.shape for value in to_numpy(taken["x"].chunk(0))] == [(3, 3), (2, 2)]
+
+
+def test_a_process_without_ray_data_reads_rays_tensors_from_parquet(tmp_path):
+    pq.write_table(_ray_internals.columns_as_arrow({"x": np.ones((4, 2, 3))}), tmp_path / "x.parquet")
+    program = (
+        "import sys, raysample as rs; print(*next(iter(rs.Loader(rs.Plan(rs.Parquet(sys.argv[1]), 4))))['x'].shape)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True).split() == ["4", "2", "3"]
