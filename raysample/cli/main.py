@@ -35,7 +35,7 @@ class _Commands(click.Group):
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except (ValueError, RuntimeError, OSError) as error:
-            from raysample.files.places import shown
+            from raysample.sources.places import shown
 
             raise click.ClickException("\n".join(map(shown, str(error).split("\n")))) from error
 

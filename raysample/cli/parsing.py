@@ -9,7 +9,7 @@ import yaml
 from raysample._checks import brief
 from raysample.files.decoding import TooLargeError, decode, read_bytes, unfenced
 from raysample.files.jsonl import unique_keys
-from raysample.files.places import Place
+from raysample.sources.places import Place
 
 LARGEST_FILE = 2**20
 MOST_VALUES = 200_000

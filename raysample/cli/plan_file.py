@@ -1,7 +1,6 @@
 """A plan, written as YAML or JSON. Its keys are the names of the arguments in Python."""
 
 import os
-import posixpath
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +13,10 @@ from raysample.cli.fields import Field
 from raysample.cli.parsing import parse
 from raysample.files.listing import Report
 from raysample.files.numbers import as_numbers
-from raysample.files.places import Place
 from raysample.files.sheet import find_column
 from raysample.plan.schedule import MOST_STAIRS
 from raysample.sources.adapt import as_source
+from raysample.sources.places import Place
 
 VERSION = 1
 MOST_SCHEDULED = 1_000_000
@@ -78,7 +77,7 @@ class PlanFile:
 def read_plan(path: str | os.PathLike[str], report: Report) -> PlanFile:
     file = Place.of(path)
     if not file.info().is_file:
-        raise ValueError(f"there is no plan file {file}")
+        raise ValueError(f"there is no plan file {file}{file.suggestion()}")
     try:
         content = parse(file)
         if not isinstance(content, dict):
@@ -161,12 +160,7 @@ def _order(field: Field, data: Any) -> Any:
 
 
 def _beside(file: Place, path: str) -> str:
-    if "://" in path or path.startswith(("/", "~")):
-        return path
-    if "://" not in file.address:
-        return posixpath.join(posixpath.dirname(file.path), path)
-    base, mark, query = file.address.partition("?")
-    return f"{posixpath.dirname(base)}/{path}{mark}{query}"
+    return path if "://" in path or path.startswith(("/", "~")) else (file.parent / path).address
 
 
 def _batch(field: Field, data: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """What a run's folder or a checkpoint says about a plan, without the plan."""
 
-import posixpath
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -8,12 +7,12 @@ from urllib.parse import unquote
 from pyarrow import fs
 
 from raysample._checks import suggestion
-from raysample.files.places import Place
 from raysample.plan import codec
 from raysample.plan.changes import Edit
 from raysample.plan.differences import differences
 from raysample.plan.outline import Rules
 from raysample.plan.state import State, describe
+from raysample.sources.places import Place
 from raysample.train.checkpoints import read_state
 from raysample.train.journal import Entry, Journal, journal_keys
 
@@ -76,7 +75,7 @@ def read_records(folder: Place, key: str | None) -> Records:
             raise ValueError(f"the journal of {key!r} in {folder} is empty: its workers never started")
         return replace(records, saved_step=max(steps, default=None))
     state = State.from_dict(read_state(folder.filesystem, folder.path, key))
-    run = Place(folder.filesystem, posixpath.dirname(folder.path), "")
+    run = folder.parent
     return replace(_from_journal(run, key, state) or _from_state(run, key, state), state=state, saved_step=state.step)
 
 

@@ -15,7 +15,7 @@ from raysample.cli.charts import Chart, compact
 from raysample.cli.scanning import is_windowed
 from raysample.cli.subject import Subject
 from raysample.cli.survey import Survey
-from raysample.files.places import shown
+from raysample.sources.places import shown
 
 _COLOURS = 10
 """The last is grey, and stands for all the smaller sources where there are more."""

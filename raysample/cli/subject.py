@@ -1,18 +1,16 @@
 """What `inspect` looks into: a plan file, a checkpoint or a run's folder, all in one shape."""
 
-import posixpath
 from dataclasses import dataclass
 
 from pyarrow import fs
 
 import raysample as rs
-from raysample._checks import suggestion
 from raysample.cli.plan_file import read_plan
 from raysample.cli.rebuilding import rebuild
 from raysample.cli.records import Attempt, Logged, Records, key_of, read_records
 from raysample.files.listing import Report
-from raysample.files.places import Place
 from raysample.plan.outline import Rules
+from raysample.sources.places import Place
 from raysample.sources.recipe import open_sources
 from raysample.sources.sequence import SequenceSource
 
@@ -57,12 +55,11 @@ class Subject:
 
 def open_subject(target: str, plan_file: str | None, key: str | None, report: Report) -> Subject:
     place = Place.of(target)
-    kind, (parent, name) = place.info().type, posixpath.split(place.path)
+    kind = place.info().type
     if kind == fs.FileType.NotFound:
-        beside = Place(place.filesystem, parent, "").listing()
-        raise ValueError(f"there is no plan file, checkpoint or run at {place}{suggestion(name, beside)}")
-    if kind == fs.FileType.File and key_of(name):
-        place, key = Place(place.filesystem, parent, ""), key_of(name)
+        raise ValueError(f"there is no plan file, checkpoint or run at {place}{place.suggestion()}")
+    if kind == fs.FileType.File and key_of(place.name):
+        place, key = place.parent, key_of(place.name)
     elif kind != fs.FileType.Directory:
         written = read_plan(target, report)
         return Subject(place, written.plan._outline.rules, written.plan, written.steps)

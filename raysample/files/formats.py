@@ -12,13 +12,13 @@ from raysample.files.decoding import decode, read_bytes, require_room, unfenced
 from raysample.files.delimited import read_delimited
 from raysample.files.jsonl import read_jsonl
 from raysample.files.listing import format_of
-from raysample.files.places import Place
 from raysample.files.sheet import CELLS_A_ROW, Sheet, column_names, folded
+from raysample.sources.listing import MAGIC
+from raysample.sources.places import Place
 
 SPLITS = ("line", "paragraph", "file")
 
 _PARAGRAPH_END = re.compile(r"\n(?:[^\S\n]*+\n)++")
-_PARQUET = b"PAR1"
 _BYTES_A_CELL = 8
 _ALWAYS_ROOM = 2**26
 _PARQUET_ROWS = 256
@@ -36,11 +36,11 @@ def read_sheet(file: Place, options: Options, wanted: Collection[str] | None, mo
     """`wanted` are folded names. The other columns may come back as nulls."""
     format = options.format or format_of(file.path)
     with file.filesystem.open_input_file(file.path) as stream:
-        if stream.read(4) == _PARQUET and _ends_as_parquet(stream):
+        if stream.read(4) == MAGIC and _ends_as_parquet(stream):
             return _read_parquet(stream, wanted, most)
     content = read_bytes(file, most)
     if format == "parquet":
-        if not (content.startswith(_PARQUET) and content.endswith(_PARQUET)):
+        if not (content.startswith(MAGIC) and content.endswith(MAGIC)):
             raise ValueError(
                 f"it is cut short, or is not Parquet: it has {len(content):,} bytes, from {content[:24]!r}"
             )
@@ -66,8 +66,8 @@ def _read_text(text: str, split: str) -> Sheet:
 
 
 def _ends_as_parquet(stream: Any) -> bool:
-    stream.seek(stream.size() - len(_PARQUET))
-    return bool(stream.read() == _PARQUET)
+    stream.seek(stream.size() - len(MAGIC))
+    return bool(stream.read() == MAGIC)
 
 
 def _read_parquet(stream: Any, wanted: Collection[str] | None, most: int) -> Sheet:

@@ -15,8 +15,8 @@ from raysample.files.decoding import TooLargeError
 from raysample.files.formats import SPLITS, Options, read_sheet
 from raysample.files.listing import Report, format_of, places_of, warn
 from raysample.files.numbers import as_numbers
-from raysample.files.places import Place, public, shown
 from raysample.files.sheet import TEXT_NAMES, Sheet, find_column, folded
+from raysample.sources.places import Place, public, shown
 
 MAX_BYTES = 2**30
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from raysample._checks import brief
+from raysample._checks import LARGEST, brief
 from raysample.sources.sequence import SequenceSource
 from raysample.sources.source import Source
 
@@ -38,7 +38,21 @@ def as_source(data: Any) -> Source:
             f"a {type(data).__name__} is not a source, because its rows cannot be read by number: "
             "pass something with len() and [i], an Arrow table, a ray.data.Dataset or a Recipe"
         )
-    return SequenceSource(data, len(data))
+    return SequenceSource(data, _length(data))
+
+
+def _length(data: Any) -> int:
+    kind = type(data).__name__
+    try:
+        return len(data)
+    except OverflowError:
+        raise ValueError(
+            f"a source's length may be {LARGEST:,} at most, and this {kind}'s is more: use a part"
+        ) from None
+    except TypeError as error:
+        raise ValueError(
+            f"this {kind} has no length ({error}), so it is not a source: pass something with one or more rows"
+        ) from error
 
 
 _TABLES = [("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("pandas", "DataFrame")]

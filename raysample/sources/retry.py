@@ -1,5 +1,6 @@
 """Tries again after a storage error that may pass."""
 
+import errno
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,6 +22,8 @@ def retried(action: Callable[[], _Result], what: str) -> _Result:
             # Arrow gives all of S3's errors one class.
             if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error):
                 raise ValueError(f"{what} may not be read ({error}): check the permissions and credentials") from error
+            if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+                raise ValueError(f"{what} cannot be followed ({error.strerror}): mend the path or its links") from error
             if (pause := next(pauses, None)) is None:
                 raise RuntimeError(f"could not read {what} in {len(PAUSES) + 1} tries: {error}") from error
         time.sleep(pause)
