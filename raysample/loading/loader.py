@@ -172,8 +172,10 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. If the next step is in that epoch already, nothing moves: a resume stands."""
-        if whole("epoch", epoch) != self.epoch:
-            self._go_to(self._planner.start_of(int(epoch)))
+        epoch = whole("epoch", epoch)
+        if epoch != self.epoch:
+            self._go_to(self._planner.start_of(epoch))
+        self._due = epoch
 
     def set_weights(
         self, weights: Mapping[str, float], at: int | None = None, *, timeout: float = CHANGE_SECONDS
@@ -236,6 +238,8 @@ class Loader:
 
     def _go_to(self, position: Position) -> None:
         self._cursor = self._home = Cursor(position)
+        self._due = position.epoch
+        """The epoch of the next loop. If all the rest of it is skipped, that is not the epoch of the next step."""
         if not self._resumes:
             self._feed.tickets.home = position
             self._feed.discard()
@@ -247,7 +251,7 @@ class Loader:
     def _rest_of_epoch(self) -> Iterator[Any]:
         self._cursor = self._next_start()
         self._loop = loop = object()
-        epoch = self._cursor.position.epoch
+        epoch = self._due = min(self._due, self._cursor.position.epoch) if self._resumes else self._home.position.epoch
         while self._cursor.position.epoch == epoch:
             began = time.perf_counter()
             ticket, batch = self._feed.take(self._cursor)
@@ -255,11 +259,15 @@ class Loader:
             self._ticket, self._cursor = ticket, ticket.after
             if ticket.step.sync:
                 self._planner.note(ticket.after.position, self._waited)
-            yield batch
             if ticket.step.ends_epoch:
+                self._due = epoch + 1
+                yield batch
                 return
+            yield batch
             if self._loop is not loop:
                 raise RuntimeError("another loop over this loader began inside this one: give it a loader of its own")
+        if self._due == epoch:
+            self._due += 1
 
     def _pass(self, timeout: float) -> evaluation.Pass:
         batches = ((cast(Ticket, self._ticket), batch) for batch in self._rest_of_epoch())

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from raysample._checks import LARGEST, brief, whole
 from raysample.order.blend import Blend
 from raysample.order.orders import Order, as_order
-from raysample.order.weights import Weights, resolve, tempered
+from raysample.order.weights import Weights, exact, resolve, tempered
+from raysample.sources.fingerprint import digest
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -82,6 +83,13 @@ class Mix:
 def opening_weights(mix: Mix, sizes: Mapping[str, int]) -> Weights:
     """The weights that the mix starts with, given the size of each source in the mix's unit."""
     return mix._weights or tempered(sizes, mix._temperature)
+
+
+def weighting(mix: Mix) -> str | None:
+    """The rule by which the mix's weights on rows follow from its data, or None if they were given outright."""
+    if mix._weights is None:
+        return f"{mix.unit} at temperature {exact('temperature', mix._temperature)}"
+    return f"tokens at {digest(mix._weights)}" if mix.unit == "tokens" else None
 
 
 def epoch_length(mix: Mix, weights: Weights, stride: int = 1) -> int:

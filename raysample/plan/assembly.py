@@ -13,7 +13,7 @@ from raysample.batching.lengths import Lengths, exact_total
 from raysample.batching.packed import Packed, Packing
 from raysample.batching.tokens import SimilarLengths, Tokens
 from raysample.batching.windowed import Grouping, WindowedCourse
-from raysample.order.mix import Mix, epoch_length, opening_weights
+from raysample.order.mix import Mix, epoch_length, opening_weights, weighting
 from raysample.order.orders import Walk, as_order
 from raysample.order.stream import Stream
 from raysample.order.weighted import Lottery, Race
@@ -46,6 +46,8 @@ def assemble(data: Any, batch: Any, seed: int, drop_last: bool) -> Outline:
     }
     for name, order in orders.items():
         traits |= {f"{name}.length": order.source.length, f"{name}.order": order.walk.describe()}
+        if order.walk.length != order.source.length:
+            traits[f"{name}.draws"] = order.walk.length
     course: Course
     size: int | float
     lengths = None
@@ -96,6 +98,8 @@ def _weighted(outline: Outline, mix: Mix, lengths: Lengths | None) -> Outline:
             raise ValueError(f"the weights count tokens, but every row of {brief(empty)} has length 0")
         rules = replace(rules, row_tokens={name: mean.as_integer_ratio() for name, mean in means.items()})
         sizes = to_integers({name: size * means[name] for name, size in sizes.items()})
+    if rule := weighting(mix):
+        rules = replace(rules, traits=rules.traits | {"weighting": rule})
     weights = opening_weights(mix, sizes)
     in_rows = rules.in_rows(weights)
     stride = int(rules.tuning.batch) if mix.one_source_per_step and lengths is None else 1

@@ -13,9 +13,11 @@ _FIXED = {"kind", "batching", "drop_last"}
 # What follows from a difference needs no consent of its own.
 _CONSEQUENCES = {
     "sources": {"weights", "epoch_length", "schedule"},
-    "length": {"weights", "epoch_length"},
+    "length": {"epoch_length"},
     "order": {"epoch_length"},
 }
+# These only explain other fields, which differ whenever it matters.
+_NOTES = {"weighting", "draws"}
 _SHOWN = 8
 
 
@@ -37,6 +39,7 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
         for field, value in current.items()
         if field in saved
         and saved[field] != value
+        and _trait(field) not in _NOTES
         and not (field.endswith(".fingerprint") and None in (value, saved[field]))
     ]
 
@@ -50,6 +53,8 @@ def require_consent(saved: Mapping[str, Any], current: Mapping[str, Any], accept
     if fixed := [field for field in found if field in _FIXED]:
         raise DifferentPlanError(f"{_listing(fixed, saved, current)}\nTraining cannot go on from it: start a new run.")
     implied = {field for cause in found for field in _consequences(cause)}
+    if weights_follow_data(saved, current):
+        implied.add("weights")
     refused = [field for field in found if field not in implied and not {field, _trait(field)} & set(accept)]
     if refused:
         raise DifferentPlanError(
@@ -58,6 +63,11 @@ def require_consent(saved: Mapping[str, Any], current: Mapping[str, Any], accept
             "use the plan and data it was saved with."
         )
     return found
+
+
+def weights_follow_data(saved: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
+    """Whether both plans make their weights from the same sources' sizes by the same rule, so nobody chose a change."""
+    return "weighting" in saved and all(saved[field] == current.get(field) for field in ("weighting", "sources"))
 
 
 def _trait(field: str) -> str:

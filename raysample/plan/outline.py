@@ -22,7 +22,7 @@ class Rules:
     traits: dict[str, Any]
     """Whatever else the order depends on, as JSON values. A state is refused where one of these differs.
 
-    "<name>.length" and "<name>.order" describe a source.
+    "<name>.length" and "<name>.order" describe a source, and "<name>.draws" its pass, if that has another length.
     """
     row_tokens: dict[str, tuple[int, int]] | None = None
     """If the weights count tokens: each source's mean length, as a numerator and a denominator."""
@@ -51,6 +51,12 @@ class Rules:
         if self.tuning.weights is None:
             raise ValueError("this plan has no weights to change: only a mix of sources has")
         return resolve(weights, self.names)
+
+
+def pass_length(traits: Mapping[str, Any], name: str) -> int | None:
+    """Draws in one pass of a source, from a plan's traits or a state's description of it."""
+    found: int | None = traits.get(f"{name}.draws", traits.get(f"{name}.length"))
+    return found
 
 
 @dataclass(frozen=True)

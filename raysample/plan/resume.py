@@ -6,8 +6,8 @@ from typing import Any
 
 from raysample.batching.course import Course
 from raysample.plan.changes import Edit
-from raysample.plan.differences import differences
-from raysample.plan.outline import Rules
+from raysample.plan.differences import differences, weights_follow_data
+from raysample.plan.outline import Rules, pass_length
 from raysample.plan.state import State, describe
 from raysample.plan.timeline import Past, Stage, Timeline
 
@@ -32,7 +32,7 @@ def resumed(
     in_the_way = obstacle(state.plan, current)
     outside = _fitted(outside, rules)
     stage = _on_other_data(state, current) if in_the_way else state.stage
-    settings = _new_settings(rules, state)
+    settings = _new_settings(rules, state, current)
     edits = [
         Edit(stage.seen, "loop", settings),
         Edit(stage.seen, "outside", _missed(rules, stage, outside)),
@@ -47,15 +47,24 @@ def resumed(
 def obstacle(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
     """Why steps of the plan that was `saved` cannot be looked up with the `current` one, if so."""
     blocking = [field for field in differences(saved, current) if field not in _CARRIED]
-    if not set(saved["sources"]) <= set(current["sources"]):
+    before, now = set(saved["sources"]), set(current["sources"])
+    # The lanes of a new source would arrange the rows of a fixed batch in another order.
+    adds_lanes = any(str(current.get(f"{name}.order")).startswith("BlockShuffle") for name in now - before)
+    if before - now or (adds_lanes and current["batching"] == "rows"):
         blocking.append("sources")
     return f"it was trained under a plan that differs in {blocking}: look it up with that plan" if blocking else None
 
 
-def _new_settings(rules: Rules, state: State) -> dict[str, Any]:
+def _new_settings(rules: Rules, state: State, current: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of which this plan says, for the saved step, something else than the saved plan did."""
     before, now = vars(state.scheduled), vars(rules.scheduled_before(state.stage.seen))
-    return {name: value for name, value in now.items() if value != before[name]}
+    settings = {name: value for name, value in now.items() if value != before[name]}
+    is_steered = state.stage.wanted.weights != state.scheduled.weights or any(
+        "weights" in edit.values and edit.at <= state.step for edit in state.pending
+    )
+    if is_steered and weights_follow_data(state.plan, current):
+        settings.pop("weights", None)  # A source that grew is no reason to undo what the loop has set.
+    return settings
 
 
 def _still_pending(rules: Rules, bare: Timeline, state: State, settings: Mapping[str, Any]) -> Sequence[Edit]:
@@ -99,7 +108,7 @@ def _on_other_data(state: State, current: Mapping[str, Any]) -> Stage:
         # A source of another length keeps its pass, and its place in that pass.
         places, drawn = list(blend.places), blend.drawn()
         for leaf, name in enumerate(blend.names):
-            if (old := state.plan.get(f"{name}.length")) and (new := current.get(f"{name}.length")):
+            if (old := pass_length(state.plan, name)) and (new := pass_length(current, name)):
                 passes, place = divmod(drawn[name], old)
                 places[leaf] += passes * new + min(place, new) - drawn[name]
         mark = replace(mark, blend=replace(blend, places=tuple(places)))

@@ -14,7 +14,7 @@ from raysample.plan import codec
 from raysample.plan.changes import Request, absence, require_one_step
 from raysample.plan.lease import Position, Run, lease, position_from
 from raysample.plan.ledger import Ledger
-from raysample.plan.outline import Rules
+from raysample.plan.outline import Rules, pass_length
 from raysample.plan.state import Fingerprints
 from raysample.plan.timeline import Timeline
 from raysample.train.history import Branch, History, checksum_of
@@ -214,7 +214,7 @@ class Desk:
                 name: {
                     "share": shares[name],
                     "drawn": drawn.get(name, 0),
-                    "passes": drawn.get(name, 0) / rules.traits.get(f"{name}.length", mark.tuning.epoch_length),
+                    "passes": drawn.get(name, 0) / (pass_length(rules.traits, name) or mark.tuning.epoch_length),
                 }
                 for name in rules.names
             },

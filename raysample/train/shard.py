@@ -1,7 +1,8 @@
 """What `ray.train.get_dataset_shard` returns for a plan."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,7 @@ class Shard:
         self._sources, self._course, self._sealed_rules, self._seconds = sources, course, sealed_rules, seconds
         self._opened: tuple[Link, dict[str, Reader]] | None = None
         self._resuming: ShardLoader | None = None
-        """The loader that knows where training stands."""
+        """The loader that knows where training stands: the last to be made, or to begin a loop."""
         self._latest: ShardLoader | None = None
         self._styled: tuple[Any, ShardLoader] | None = None
 
@@ -82,7 +83,7 @@ class Shard:
     @property
     def epoch(self) -> int:
         """The epoch of the next step."""
-        return self._current().epoch
+        return (self._resuming or self._current()).epoch
 
     def save(self, directory: str | os.PathLike[str]) -> Path:
         """Write the state into a checkpoint's folder."""
@@ -142,7 +143,7 @@ class ShardLoader(Loader):
     """A `Loader` whose steps come from the coordinator."""
 
     def __init__(self, shard: Shard, style: RayStyle | None, map_batches: Any = None, **arguments: Any) -> None:
-        self._style = style
+        self._shard, self._style = weakref.proxy(shard), style
         self._map_batches = None if map_batches is None else MapBatches.of(map_batches)
         super().__init__(shard, **arguments)  # type: ignore[arg-type]
 
@@ -170,6 +171,10 @@ class ShardLoader(Loader):
         # Ray names a GPU for a worker that has a logical one, also where there is no CUDA.
         device: torch.device = ray.train.torch.get_device()
         return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
+
+    def _rest_of_epoch(self) -> Iterator[Any]:
+        self._shard._adopt(self)
+        return super()._rest_of_epoch()
 
     def _next_start(self) -> Cursor:
         if self._obstacle:

@@ -220,3 +220,19 @@ def test_a_step_describes_itself_and_hands_out_copies():
     loader.step.index[:] = -1
     assert loader.step.index.tolist() == [0, 1]
     assert repr(loader.step) == "Step(number=0, epoch=0, rows=2, sync=False)"
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+@pytest.mark.parametrize("from_the_loop", [False, True])
+def test_a_loop_over_a_skipped_epoch_yields_nothing(sets_epoch, from_the_loop):
+    loader = rs.Loader(rs.Plan(range(8), 4, schedule=() if from_the_loop else [rs.Change(1, skip=5)]))
+    epochs = []
+    for epoch in range(5):
+        if sets_epoch:
+            loader.set_epoch(epoch)
+        epochs.append([])
+        for _ in loader:
+            epochs[-1].append(loader.step.number)
+            if from_the_loop:
+                loader.skip(range(1, 6))
+    assert epochs == [[0], [], [], [6, 7], [8, 9]]

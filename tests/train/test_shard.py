@@ -120,6 +120,8 @@ def in_rays_style():
         epoch = shard.epoch
         found = [(shard.step.number, batch["id"]) for batch in batches()]
         seen["epochs"].append((epoch, type(found[0][1]).__name__, {n: np.asarray(ids).tolist() for n, ids in found}))
+    used, _, _ = shard.loader(), shard.loader(), shard.loader(resume=False)
+    seen["made later"] = shard.epoch, len(list(used)), shard.epoch
     with tempfile.TemporaryDirectory() as folder:
         seen["saved"] = (path := shard.save(folder)).name, json.loads(path.read_text())["step"]
 
@@ -158,7 +160,8 @@ def test_loops_written_for_ray_data_and_ranks_that_disagree(cluster, tmp_path):
     for (epoch, _, left), (_, _, right) in zip(first["epochs"], second["epochs"], strict=True):
         expected = {step: table.batch(step).index.tolist() for step in (2 * epoch, 2 * epoch + 1)}
         assert {step: left[step] + right[step] for step in left} == expected
-    assert first["saved"] == ("raysample-table.json", 12)
+    assert first["saved"] == ("raysample-table.json", 14)
+    assert first["made later"] == (6, 2, 7)
     assert first["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
     assert first["alone"] == [batch[:1] for batch in reference(alone, range(400)).values()]
     assert sorted(first["plain"] + second["plain"]) == list(range(6))
