@@ -33,13 +33,18 @@ def inspect(
     with terminal.progress("reading", None):
         subject = open_subject(target, plan, key, notes.append)
         other = None if diff is None else open_subject(diff, diff_plan or plan, key, notes.append)
+    subjects = [subject, other] if other else [subject]
+    if (plan or diff_plan or key) and not any(each.records for each in subjects):
+        raise ValueError(
+            f"--plan, --diff-plan and --key are for a run or a checkpoint, and {subject.place} is a plan file"
+        )
     if step is not None:
         return questions.rows_of_step(subject, step, world_size, notes.append) | {"notes": notes}
     if subject.known_plan is None and (row, diff) == (None, None):
         notes.append(subject.obstacle)
         steps = range(0)
     else:
-        steps = _steps([subject, other] if other else [subject], steps, notes)
+        steps = _steps(subjects, steps, notes)
     if row is not None:
         answer = questions.steps_of_row(subject, row, steps)
     elif other:
@@ -62,6 +67,10 @@ def _steps(subjects: list[Subject], asked: range | None, notes: list[str]) -> ra
     if asked is None:
         stated = [subject.steps for subject in subjects if subject.steps is not None]
         stop = min(stated) if stated else max(map(_natural_end, subjects))
+        if len(set(stated)) > 1:
+            notes.append(
+                f"one ends before step {stop:,} and the other before step {max(stated):,}: --steps goes further"
+            )
         # A checkpoint that knows nothing of its past still knows what comes next.
         asked = range(stop if stop > first or not first else first + _natural_end(subjects[0]))
     steps = range(max(asked.start, first), int(min(asked.stop, *(subject.plan._known_until for subject in subjects))))

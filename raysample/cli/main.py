@@ -90,6 +90,11 @@ def inspect(as_json: bool, full: bool, **options: Any) -> None:
     """
     if len(asked := [f"--{name}" for name in ("step", "row", "diff", "report") if options[name] is not None]) > 1:
         raise click.UsageError(f"{' and '.join(asked)} are separate questions: ask one at a time")
+    for option, question in (("world_size", "step"), ("diff_plan", "diff")):
+        if options[option] is not None and options[question] is None:
+            raise click.UsageError(f"--{option.replace('_', '-')} goes with --{question}: give that, or leave it out")
+    if options["steps"] and options["step"] is not None:
+        raise click.UsageError("--step shows one step, so leave --steps out")
     from raysample.cli import inspection, views
 
     views.show(inspection.inspect(**options), as_json=as_json, full=full)

@@ -160,6 +160,8 @@ def _order(field: Field, data: Any) -> Any:
 
 
 def _beside(file: Place, path: str) -> str:
+    if not path.strip():
+        raise ValueError("its path is empty: name its files, or write . for the plan file's own folder")
     return path if "://" in path or path.startswith(("/", "~")) else (file.parent / path).address
 
 

@@ -85,6 +85,8 @@ def rows_of_step(subject: Subject, step: int, world_size: int | None, report: Re
         shares = plan._outline.course.shares(mark, range(step, step + 1), rank, world_size)
         if shares.counts[0]:  # Otherwise it holds filler.
             rows += [{"rank": rank, **row} for row in _samples(plan, shares.rows)]
+        if len(rows) == size:
+            break
     for name in plan.names:
         own = [row for row in rows if row["source"] == name]
         if own and has_content(plan, name):

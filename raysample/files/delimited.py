@@ -56,15 +56,21 @@ def read_delimited(
             columns.append((title if title.strip() else f"column {number + 1}", pa.array(column, pa.string())))
     table = pa.table([array for _, array in columns], column_names([title for title, _ in columns]))
     lines = [line for line, _ in rows]
-    return Sheet(table, len(records) - len(rows), _remarks(above, rows), lines, has_decimal_commas=delimiter == ";")
+    return Sheet(
+        table, len(records) - len(rows), _remarks(above, titles, rows), lines, has_decimal_commas=delimiter == ";"
+    )
 
 
-def _remarks(above: list[Record], rows: list[Record]) -> list[str]:
+def _remarks(above: list[Record], header: list[str], rows: list[Record]) -> list[str]:
     notes = []
     if titles := [record for record in above if not is_blank(record)]:
         notes.append(f"passed over {len(titles)} line(s) above the header, from {brief(titles[0].cells[0], 60)} on")
     if rows and rows[-1].cells[0].strip(" :").lower() in ("total", "totals", "grand total", "sum"):
         notes.append(f"line {rows[-1].line:,} looks like a row of totals, and was read as data: delete it if it is one")
+    if again := [line for line, cells in rows if cells == header]:
+        notes.append(
+            f"{len(again):,} row(s) repeat the header, from line {again[0]:,} on, and were read as data: delete them"
+        )
     return notes
 
 

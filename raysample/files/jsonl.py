@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -40,7 +41,7 @@ def read_jsonl(text: str, wanted: Collection[str] | None, most_cells: int) -> Sh
     for name, column in cells.items():
         values = list(map(column.get, range(len(starts))))
         try:
-            columns[name] = pa.array(values) if wanted is None or folded(name) in wanted else pa.nulls(len(values))
+            columns[name] = _array(values) if wanted is None or folded(name) in wanted else pa.nulls(len(values))
         except _UNFIT:
             row = _first_unfit(values)
             raise ValueError(
@@ -91,12 +92,31 @@ def _line(text: str, position: int) -> str:
     return f"{text.count(chr(10), 0, position) + 1:,}"
 
 
+def _array(values: list[Any]) -> Any:
+    array = pa.array(values)
+    if _has_truth_as_number(values, array.type):
+        raise TypeError
+    return array
+
+
+def _has_truth_as_number(values: Iterable[Any], kind: Any) -> bool:
+    """Arrow refuses true among whole numbers, but makes it 1.0 among fractions."""
+    if pa.types.is_floating(kind):
+        return bool in map(type, values)
+    if pa.types.is_list(kind):
+        return _has_truth_as_number(chain.from_iterable(filter(None, values)), kind.value_type)
+    if pa.types.is_struct(kind):
+        records = list(filter(None, values))
+        return any(_has_truth_as_number([record.get(field.name) for record in records], field.type) for field in kind)
+    return False
+
+
 def _first_unfit(values: list[Any]) -> int:
     low, high = 0, len(values)
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            pa.array(values[:middle])
+            _array(values[:middle])
             low = middle
         except _UNFIT:
             high = middle

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from raysample._checks import brief, suggestion
 from raysample.sources.listing import EXTENSIONS
 from raysample.sources.places import Place, public
-from raysample.sources.search import search
+from raysample.sources.search import Dialect, search
 
 Report: TypeAlias = Callable[[str], object]
 
@@ -52,7 +52,7 @@ def format_of(path: str) -> str:
 def places_of(path: str | os.PathLike[str], format: str | None, report: Report) -> list[Place]:
     if format not in (None, *FORMATS):
         raise ValueError(f"format must be one of {list(FORMATS)}, not {brief(format)}{suggestion(format, FORMATS)}")
-    root, matches = search(path, _fits, "file")
+    root, matches = search(path, Dialect("file", _fits, has_optional_tail=False))
     names = [match.name for match in matches]
     if names == [""]:
         return [root]
@@ -63,6 +63,11 @@ def places_of(path: str | os.PathLike[str], format: str | None, report: Report) 
         raise ValueError(f"{public(path)} holds no text, JSON Lines, CSV, TSV or Parquet file{others}")
     if passed := sorted(set(names) - set(chosen)):
         report(f"{root}: passed over {len(passed):,} of {len(names):,} files as not being data: {brief(passed)}")
+    known = set(chosen)
+    if copies := [
+        name for name in chosen if (packed := _PACKED.search(name.lower())) and name[: -len(packed[0])] in known
+    ]:
+        report(f"{root}: read {brief(copies)} as well as the unpacked files of those names: remove any that is a copy")
     return [root / name for name in chosen]
 
 

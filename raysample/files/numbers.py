@@ -12,6 +12,7 @@ _REAL = r"^([-+]?((0|[1-9][0-9]{0,17})(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]+)?|nan|[
 _LIKE_A_NUMBER = r"^[-+]?[0-9]+([,\s\x{a0}\x{202f}][0-9]+|\.[0-9]{3})*(\.[0-9]+)?(e[-+]?[0-9]+)?$"
 _CODE = r"^(0[0-9]+|[0-9]{19,})$"
 _LONGEST = 40
+_PAST_FLOATS = r"^[-+]?([0-9]{17,}|9[0-9]{15})$"
 
 
 def as_numbers(column: Any, *, has_decimal_commas: bool) -> tuple[Any, int | None]:
@@ -22,10 +23,11 @@ def as_numbers(column: Any, *, has_decimal_commas: bool) -> tuple[Any, int | Non
     cells = pc.if_else(pc.is_in(cells, _MISSING), None, cells)
     if has_decimal_commas and not pc.any(pc.match_substring(cells, ".")).as_py():
         cells = pc.replace_substring(cells, ",", ".")
-    for pattern, kind in ((_WHOLE, pa.int64()), (_REAL, pa.float64())):
-        fits = pc.match_substring_regex(cells, pattern)
-        if pc.all(fits).as_py():
-            return cells.cast(kind), None
+    if pc.all(pc.match_substring_regex(cells, _WHOLE)).as_py():
+        return cells.cast(pa.int64()), None
+    fits = pc.and_not(pc.match_substring_regex(cells, _REAL), pc.match_substring_regex(cells, _PAST_FLOATS))
+    if pc.all(fits).as_py():
+        return cells.cast(pa.float64()), None
     near = pc.match_substring_regex(cells, _LIKE_A_NUMBER)
     if (pc.mean(near).as_py() or 0) <= 0.5 or pc.any(pc.match_substring_regex(cells, _CODE)).as_py():
         return column, None

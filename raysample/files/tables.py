@@ -48,6 +48,8 @@ def read_table(
     """
     if split not in SPLITS:
         raise ValueError(f"split must be one of {list(SPLITS)}, not {brief(split)}{suggestion(split, SPLITS)}")
+    if not isinstance(encoding, str | None):
+        raise ValueError(f"encoding must be a name, such as 'cp1252', not {brief(encoding)}")
     names = _names("columns", columns)
     header = whole("header", header, 1) if isinstance(header, int) else _names("header", header)
     options, room = Options(format, encoding, split, header), whole("max_bytes", max_bytes, 1)
@@ -150,6 +152,8 @@ def _without_empty_rows(sheet: Sheet, names: Sequence[str] | None) -> Sheet:
 
 
 def _is_filled(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
     if column.type in (pa.string(), pa.large_string()):
         return pc.match_substring_regex(column, r"[^\s\p{Z}]").fill_null(False)
     return pc.is_valid(column)
@@ -193,7 +197,16 @@ def _joined(tables: list[tuple[Place, Any]]) -> Any:
                 f"{file} does not fit the files from {first} on ({shown(str(error))}): "
                 "name the columns that are needed, or leave the file out"
             ) from error
-    return pa.concat_tables([table for _, table in tables], promote_options="permissive").combine_chunks()
+    widened = []
+    for file, table in tables:
+        try:
+            widened.append(pa.concat_tables([schema.empty_table(), table], promote_options="permissive"))
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"{file} does not fit the other files' column types ({shown(str(error))}): "
+                "name the columns that are needed, or leave the file out"
+            ) from error
+    return pa.concat_tables(widened).combine_chunks()
 
 
 def _account(sheets: list[tuple[Place, Sheet]], report: Report) -> None:

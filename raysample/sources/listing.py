@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from raysample._checks import brief
-from raysample.sources.places import public
+from raysample.sources.places import is_hidden, public
 from raysample.sources.retry import retried
-from raysample.sources.search import is_hidden, search
+from raysample.sources.search import Dialect, search
 
 MAGIC = b"PAR1"
 EXTENSIONS = (".parquet", ".parq", ".pq", ".pqt")
@@ -46,7 +46,7 @@ def find_files(paths: Any, filesystem: Any) -> tuple[Any, list[Found]]:
 
 
 def _files_of(path: str | os.PathLike[str], filesystem: Any) -> tuple[Any, list[Found]]:
-    root, matches = search(path, _fits, "Parquet file", filesystem)
+    root, matches = search(path, Dialect("Parquet file", _fits, has_optional_tail=True), filesystem)
     found = [
         Found(info, _partition(name.split("/")[:-1]))
         for name, info, is_named in matches

@@ -3,7 +3,9 @@
 import os
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -64,7 +66,7 @@ class Place:
     def __truediv__(self, relative: str) -> "Place":
         path = posixpath.join(self.path, relative)
         if uri := _URI.fullmatch(self.address):
-            below = posixpath.normpath(posixpath.join(uri["path"] or "/", quote(relative)))
+            below = posixpath.normpath(posixpath.join(uri["path"] or "/", quote(relative)))  # S3 knows no "..".
             return Place(self.filesystem, path, uri["root"] + below + (uri["options"] or ""))
         return Place(self.filesystem, path, path)
 
@@ -75,17 +77,13 @@ class Place:
         return retried(lambda: self.filesystem.get_file_info(self.path), repr(self.path))
 
     def listing(self, *, recursive: bool = False) -> dict[str, Any]:
-        """What is in this folder, by its path from here, in an order that is the same on every machine.
-
-        A link whose target is gone has the type NotFound. Arrow passes over those, which would lose rows in silence.
-        """
-        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        infos: list[Any] = retried(lambda: self.filesystem.get_file_info(selector), repr(self.path))
-        if isinstance(self.filesystem, fs.LocalFileSystem) and os.path.isdir(self.path):
-            known = {info.path for info in infos}
-            folders = [self.path, *(info.path for info in infos if recursive and info.type == fs.FileType.Directory)]
-            links = (entry.path for folder in folders for entry in os.scandir(folder) if entry.is_symlink())
-            infos += [fs.FileInfo(link, fs.FileType.NotFound) for link in links if link not in known]
+        """What is in this folder, by its path from here, in an order that is the same on every machine."""
+        is_local = isinstance(self.filesystem, fs.LocalFileSystem)
+        infos = (
+            self._walk([os.path.realpath(self.path)] if recursive else [])
+            if is_local
+            else self._infos(recursive=recursive)
+        )
         start = len(self.path.lstrip("/"))
         found = {info.path.lstrip("/")[start:].strip("/"): info for info in infos}
         return dict(sorted(found.items(), key=lambda item: item[0].split("/")))
@@ -97,6 +95,33 @@ class Place:
         except (OSError, ValueError):
             return ""
         return suggestion(self.name, {info.base_name for info in beside} - {self.name})
+
+    def _infos(self, *, recursive: bool) -> list[Any]:
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        return retried(lambda: list(self.filesystem.get_file_info(selector)), repr(self.path))
+
+    def _walk(self, trail: list[str]) -> Iterator[Any]:
+        """Arrow's own walk passes over broken links, which loses rows, and goes round circles, which repeats them.
+
+        `trail` is the real paths of the folders that led here, this one included, or empty to go no deeper.
+        """
+        infos = self._infos(recursive=False)
+        yield from infos
+        if os.path.isdir(self.path):
+            known = {info.base_name for info in infos}
+            broken = [entry.path for entry in os.scandir(self.path) if entry.is_symlink() and entry.name not in known]
+            yield from (fs.FileInfo(link, fs.FileType.NotFound) for link in broken)
+        for folder in (self / info.base_name for info in infos if trail and info.type == fs.FileType.Directory):
+            real = os.path.realpath(folder.path)
+            if not any(PurePosixPath(passed).is_relative_to(real) for passed in trail):
+                yield from folder._walk([*trail, real])
+            elif not is_hidden("/".join(folder.path.split("/")[-len(trail) :])):
+                raise ValueError(f"the link {folder} leads back to {shown(real)}, so its files would repeat: remove it")
+
+
+def is_hidden(path: str) -> bool:
+    """Spark's rule, which passes over _SUCCESS, _temporary, _metadata and .crc files."""
+    return any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in path.split("/"))
 
 
 def verbatim(address: str | os.PathLike[str]) -> str:

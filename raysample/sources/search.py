@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from pyarrow import fs
 
-from raysample.sources.places import Place, public, verbatim
+from raysample.sources.places import Place, is_hidden, public, shown, verbatim
 
 _WILDCARD = re.compile(r"[*?\[]")
+_DELTA_LOG = "_delta_log"
 
 
 class Match(NamedTuple):
@@ -22,40 +23,45 @@ class Match(NamedTuple):
     """Whether the path spells out how its name ends, and so does more than cover it."""
 
 
-def search(
-    path: str | os.PathLike[str], fits: Callable[[str, str], bool], what: str, filesystem: Any = None
-) -> tuple[Place, list[Match]]:
-    """The file or folder where any wildcards begin, and the files that they match or that lie in a folder they match.
+class Dialect(NamedTuple):
+    """What a reader makes of a glob."""
 
-    `fits(name, part)` says whether a name matches one part of a glob. `what` is sought, for messages.
-    """
+    sought: str
+    """For messages."""
+    fits: Callable[[str, str], bool]
+    """Whether a name matches one part."""
+    has_optional_tail: bool
+    """Whether `a*/**` also matches the files that `a*` does, and not only what is in the folders."""
+
+
+def search(path: str | os.PathLike[str], dialect: Dialect, filesystem: Any = None) -> tuple[Place, list[Match]]:
+    """The file or folder where any wildcards begin, and the files that they match, or whose folders they match."""
     root, info, parts = _split(Place.of(path, filesystem))
     if info.type == fs.FileType.NotFound and filesystem is None and verbatim(path) != os.fspath(path):
         # Hive's folders have escapes in their very names, and people paste those into URIs.
         other = _split(Place.of(verbatim(path)))
         root, info, parts = (root, info, parts) if other[1].type == fs.FileType.NotFound else other
     if parts and info.type != fs.FileType.Directory:
-        raise ValueError(f"found no {what} for {public(path)}, as the folder {root} is missing{root.suggestion()}")
+        raise ValueError(
+            f"found no {dialect.sought} for {public(path)}, as the folder {root} is missing{root.suggestion()}"
+        )
     if info.type == fs.FileType.NotFound:
         raise ValueError(f"there is no file or folder {root}{root.suggestion()}")
     if info.type == fs.FileType.File:
         return root, [Match("", info, is_named=True)]
     if info.type != fs.FileType.Directory:
         raise ValueError(f"{root} is not a plain file or a folder: save its content to a file first")
-    matches = list(_Glob(parts, fits).matches(root))
-    for match in matches:
-        above, log, _ = f"/{match.name}".partition("/_delta_log/")
+    matches = list(_Glob(parts, dialect).matches(root))
+    # A glob such as *.parquet goes past the log without matching it.
+    logs = [f"{_DELTA_LOG}/"] if parts and (root / _DELTA_LOG).info().type == fs.FileType.Directory else []
+    for name in [*logs, *(match.name for match in matches)]:
+        above, log, _ = f"/{name}".partition(f"/{_DELTA_LOG}/")
         if log and not is_hidden(above):
             raise ValueError(
-                f"{root}{above} holds a Delta table, whose folder keeps the files of deleted rows: "
+                f"{root}{shown(above)} holds a Delta table, whose folder keeps the files of deleted rows: "
                 "export it, or name its current files"
             )
     return root, matches
-
-
-def is_hidden(path: str) -> bool:
-    """Spark's rule, which passes over _SUCCESS, _temporary, _metadata and .crc files."""
-    return any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in path.split("/"))
 
 
 def _split(place: Place) -> tuple[Place, Any, list[str]]:
@@ -71,7 +77,7 @@ def _split(place: Place) -> tuple[Place, Any, list[str]]:
 @dataclass(frozen=True)
 class _Glob:
     parts: Sequence[str]
-    fits: Callable[[str, str], bool]
+    dialect: Dialect
 
     def matches(self, folder: Place, above: Sequence[str] = ()) -> Iterator[Match]:
         """Subfolders that the glob rules out are not listed: those may be huge, or closed to this user."""
@@ -79,12 +85,11 @@ class _Glob:
         for name, info in folder.listing(recursive=is_deep).items():
             names = [*above, *name.split("/")]
             if info.type in (fs.FileType.File, fs.FileType.NotFound):
-                ahead = self._ahead(names[:-1])
-                last = len(self.parts) - 1
-                is_match = last in ahead and self.fits(names[-1], self.parts[last])
-                if is_match or len(self.parts) in ahead:
-                    yield Match("/".join(names), info, is_match and not self.parts[last].endswith("*"))
-            elif info.type == fs.FileType.Directory and not is_deep and self.fits(name, self.parts[len(above)]):
+                ahead, end = self._ahead(names[:-1]), len(self.parts)
+                is_match = end - 1 in ahead and self.dialect.fits(names[-1], self.parts[-1])
+                if is_match or end in (self._ahead(names) if self.dialect.has_optional_tail else ahead):
+                    yield Match("/".join(names), info, is_match and not self.parts[-1].endswith("*"))
+            elif info.type == fs.FileType.Directory and not is_deep and self.dialect.fits(name, self.parts[len(above)]):
                 yield from self.matches(folder / name, names)
 
     def _ahead(self, folders: Sequence[str]) -> set[int]:
@@ -95,7 +100,7 @@ class _Glob:
             for at in ahead:
                 if at == len(self.parts) or self.parts[at] == "**":
                     moved |= self._from(at)
-                elif self.fits(name, self.parts[at]):
+                elif self.dialect.fits(name, self.parts[at]):
                     moved |= self._from(at + 1)
             ahead = moved
         return ahead

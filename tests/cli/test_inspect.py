@@ -237,3 +237,23 @@ def test_names_and_rows_stay_text(tmp_path):
     assert not page.attributes & {"src", "href"}
     assert {spelt, "3 other sources"} <= set(page.texts)
     assert "ends in .html" in refusal("inspect", path, "--report", path)
+
+
+def test_an_option_that_would_do_nothing_is_refused():
+    assert "goes with --step" in refusal("inspect", SAMPLE, "--world-size", 2, code=2)
+    assert "goes with --diff" in refusal("inspect", SAMPLE, "--diff-plan", SAMPLE, code=2)
+    assert "leave --steps out" in refusal("inspect", SAMPLE, "--step", 1, "--steps", 5, code=2)
+    assert "is a plan file" in refusal("inspect", SAMPLE, "--plan", SAMPLE)
+
+
+def test_a_diff_says_where_one_side_ends_first(tmp_path):
+    for steps in (5, 50):
+        (tmp_path / f"{steps}.yaml").write_text(f"source: {{length: 100}}\nbatch: 8\nsteps: {steps}")
+    answer = ask("inspect", tmp_path / "50.yaml", "--diff", tmp_path / "5.yaml")
+    assert (answer["step"], answer["steps"]) == (None, [0, 5])
+    assert "before step 50" in answer["notes"][0]
+
+
+def test_an_empty_path_is_not_the_plan_files_folder(tmp_path):
+    (tmp_path / "plan.yaml").write_text("source: ''\nbatch: 1")
+    assert "line 1, source: its path is empty" in refusal("inspect", tmp_path / "plan.yaml")

@@ -255,3 +255,38 @@ def test_what_a_writer_wrote_is_read_back(tmp_path_factory, texts, delimiter):
     lines = "".join(json.dumps({"id": number, "text": text}) + "\n" for number, text in enumerate(texts))
     for name, content in (("a.csv", stream.getvalue()), ("a.jsonl", lines)):
         assert read(write(folder / name, content))[0] == {"id": list(range(len(texts))), "text": texts}
+
+
+@pytest.mark.parametrize("shape", ["%s", "[%s]", '{"k": [[%s], null]}'])
+def test_true_is_not_a_number(tmp_path, shape):
+    content = "".join(f'{{"n": {shape % cell}}}\n' for cell in ("1.5", "null", "true", "2"))
+    with pytest.raises(ValueError, match="line 3: 'n' is"):
+        read(write(tmp_path / "a.jsonl", content))
+
+
+def test_a_whole_number_is_never_rounded(tmp_path):
+    rows, notes = read(write(tmp_path / "a.csv", f"n,text\n0.5,a\n{2**53 + 1},b\n"))
+    assert rows["n"] == ["0.5", str(2**53 + 1)]
+    assert "line 3" in notes
+    write(tmp_path / "two" / "a.csv", "n,text\n0.5,a\n")
+    write(tmp_path / "two" / "b.csv", f"n,text\n{2**53 + 1},b\n")
+    with pytest.raises(ValueError, match=r"b\.csv does not fit"):
+        read(tmp_path / "two")
+
+
+def test_what_joining_and_unpacking_leave_behind_is_reported(tmp_path):
+    assert "repeat the header, from line 3" in read(write(tmp_path / "a.csv", "q,a\nwhy,so\nq,a\nhow,thus\n"))[1]
+    write(tmp_path / "a.csv.GZ", gzip.compress(b"q,a\nwhy,so\n"))
+    assert "['a.csv.GZ'] as well as" in read(tmp_path)[1]
+
+
+def test_an_empty_category_is_an_empty_row(tmp_path):
+    pq.write_table(pa.table({"text": pa.array(["a", "", None]).dictionary_encode()}), tmp_path / "a.parquet")
+    rows, notes = read(tmp_path)
+    assert rows == {"text": ["a"]}
+    assert "2 null or empty" in notes
+
+
+def test_an_encoding_is_a_name(tmp_path):
+    with pytest.raises(ValueError, match="not 1252"):
+        read(write(tmp_path / "a.txt", "a"), encoding=1252)

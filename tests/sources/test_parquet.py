@@ -14,6 +14,7 @@ from pyarrow import fs
 import raysample as rs
 from raysample.sources import retry
 from tests.helpers import take
+from tests.sources.s3 import local_s3
 
 
 def write(path, rows, *, group=10, **options):
@@ -250,18 +251,9 @@ def test_an_fsspec_filesystem(folder):
 
 
 def test_s3(folder, monkeypatch):
-    from moto.server import ThreadedMotoServer
-
-    for name, value in {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    try:
-        endpoint = f"127.0.0.1:{server.get_host_and_port()[1]}"
-        s3 = fs.S3FileSystem(endpoint_override=endpoint, scheme="http", region="us-east-1", allow_bucket_creation=True)
+    with local_s3(monkeypatch) as (s3, options):
         s3.create_dir("bucket/my data")
         fs.copy_files(str(folder), "bucket/my data", destination_filesystem=s3, use_threads=False)
-        options = f"?endpoint_override={endpoint}&scheme=http&region=us-east-1"
         source = pickle.loads(pickle.dumps(rs.Parquet(f"s3://bucket/my data{options}")))
         assert read(source) == read(rs.Parquet(folder))
         assert source.open_reader().fingerprint() == rs.Parquet(folder).open_reader().fingerprint()
@@ -270,5 +262,3 @@ def test_s3(folder, monkeypatch):
         s3.delete_file("bucket/my data/d.pq")
         with pytest.raises(ValueError, match=r"'bucket/my data/d\.pq' is missing"):
             read(source)
-    finally:
-        server.stop()
