@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,3 +39,9 @@ def brief(value: object, limit: int = 200) -> str:
     """A value's repr, cut to a length that suits an error message."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: nothing can be an instance of a class that was never loaded."""
+    kind = getattr(sys.modules.get(module), name, None)  # A user's own module may have the same name.
+    return isinstance(kind, type) and isinstance(value, kind)

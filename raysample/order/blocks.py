@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raysample._arrays import Ints
-from raysample._checks import whole
+from raysample._checks import is_instance, whole
 from raysample.order.orders import Order, checked_source
 from raysample.order.permutation import permute
 from raysample.order.seeds import derive, derive_each
-from raysample.sources.adapt import is_instance
 from raysample.sources.fingerprint import digest
 from raysample.sources.runs import run_bounds
 from raysample.sources.source import StoredInBlocks

@@ -1,18 +1,12 @@
 """Turns what a user passes as data into a `Source`."""
 
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-from raysample._checks import LARGEST, brief
+from raysample._checks import LARGEST, brief, is_instance
 from raysample.sources.sequence import SequenceSource
 from raysample.sources.source import Source
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without an import: nothing can be an instance of a class that was never loaded."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def as_source(data: Any) -> Source:
@@ -25,6 +19,8 @@ def as_source(data: Any) -> Source:
         from raysample.sources.table import ArrowSource
 
         return ArrowSource.of(data)
+    if is_instance(data, "pandas", "Series"):
+        data = data.tolist()  # Its `[i]` goes by label, and row i is the i-th.
     if isinstance(data, Source):
         return data
     if isinstance(data, str | bytes | os.PathLike):

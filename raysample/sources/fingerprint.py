@@ -4,13 +4,16 @@ A digest follows values, not layouts or addresses, so equal data gives an equal 
 these digests: what goes into one must not change between releases.
 """
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from raysample._arrays import Ints
+from raysample._checks import is_instance
 
 _MOST_ROWS = 16_384
 _MOST_BYTES = 4 * 2**20
@@ -18,7 +21,9 @@ _TRIAL_ROWS = 8
 _DEEPEST = 8
 # Where torch's, torchvision's and most hand-written datasets keep their content. Other attributes are as likely to be
 # caches or counters, which would make unchanged data look changed.
-_CONTENT = ("tensors", "datasets", "dataset", "indices", "data", "rows", "targets", "labels")
+_CONTENT = ("tensors", "datasets", "dataset", "indices", "data", "df", "rows", "examples", "targets", "labels")
+_FILES = ("samples", "files", "paths")
+"""Texts in these count as paths."""
 
 
 def digest(*values: Any) -> str:
@@ -44,24 +49,39 @@ def fingerprint_sequence(data: Any, depth: int = _DEEPEST) -> str | None:
         return digest(data.start, data.step, len(data))
     if isinstance(data, np.ndarray) or _is_tensor(data):
         return fingerprint_rows(len(data), data.__getitem__) if data.ndim else None
-    if type(data) in (list, tuple):
+    if type(data) in (list, tuple) or (type(data) is dict and depth == _DEEPEST):
         return fingerprint_rows(len(data), lambda rows: [data[row] for row in rows.tolist()])
-    if type(data).__module__ == "datasets.arrow_dataset":
-        from raysample.sources.table import ArrowSource
-
+    if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
+        return fingerprint_rows(len(data), lambda rows: data.iloc[rows].to_numpy(object))
+    if any(is_instance(data, "pyarrow", kind) for kind in ("Table", "Array", "ChunkedArray")):
+        return fingerprint_rows(len(data), lambda rows: data.take(rows).to_pylist())
+    if is_instance(data, "datasets", "Dataset"):
         plain = data.with_format("arrow")  # Leaves out the transforms.
-        return fingerprint_rows(
-            len(data), lambda rows: ArrowSource.of(plain[rows]).open_reader().read(np.arange(len(rows)))
-        )
+        return fingerprint_rows(len(data), lambda rows: plain[rows].to_pylist())
     found = [fingerprint_sequence(part, depth - 1) for part in _content(data)] if depth else []
+    found += [_fingerprint_files(files) for name in _FILES if type(files := _attribute(data, name)) in (list, tuple)]
     return digest(found) if any(found) else None
+
+
+def _fingerprint_files(files: Any) -> str:
+    def as_paths(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [as_paths(item) for item in value]
+        return PurePath(value) if isinstance(value, str) else value
+
+    return fingerprint_rows(len(files), lambda rows: [as_paths(files[row]) for row in rows.tolist()])
+
+
+def _attribute(data: Any, name: str) -> Any:
+    """Only what is stored: a property may load the whole dataset."""
+    return getattr(data, "__dict__", {}).get(name)
 
 
 def _content(data: Any) -> Iterator[Any]:
     for name in _CONTENT:
-        value = getattr(data, "__dict__", {}).get(name)
-        if name in ("tensors", "datasets") and isinstance(value, list | tuple):
-            yield from value
+        value = _attribute(data, name)
+        if name in ("tensors", "datasets") and isinstance(value, list | tuple | dict):
+            yield from value.values() if isinstance(value, dict) else value
         elif value is not None:
             yield value
 
@@ -83,6 +103,10 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
     if _is_tensor(value) and not value.is_sparse:
         value = value.detach().cpu()
         value = (value.double() if value.is_floating_point() else value).numpy()
+    elif isinstance(value, PurePath):
+        value = value.name  # The same files may be mounted elsewhere.
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.compare}
     if value is None or isinstance(value, bool | int | float):
         yield f"{value.item() if isinstance(value, np.generic) else value!r};".encode()
     elif isinstance(value, str | bytes):

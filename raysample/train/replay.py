@@ -1,16 +1,14 @@
 """Looks up what a run trained on, without a cluster."""
 
 import os
-import posixpath
 from typing import Any
-
-from pyarrow import fs
 
 from raysample._checks import suggestion
 from raysample.plan.differences import differences, require_consent
 from raysample.plan.plan import Plan, with_history
 from raysample.plan.resume import obstacle, resumed
 from raysample.plan.state import State, describe, file_name
+from raysample.sources.places import Place
 from raysample.train.checkpoints import read_state
 from raysample.train.history import History
 from raysample.train.journal import Journal, journal_keys
@@ -27,12 +25,13 @@ def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, file
         key: The plan's key in the trainer's `datasets`.
         filesystem: A `pyarrow.fs.FileSystem` that `path` is in, as for Ray's `storage_filesystem`.
     """
-    filesystem, folder = locate(path, filesystem)
+    place = Place.of(path, filesystem)
+    filesystem, folder = place.filesystem, place.path
     rules, course = plan._outline.rules, plan._outline.course
     description = describe(rules, {})
     saved = read_state(filesystem, folder, key)
     history = History(rules, course)
-    for entry in Journal(filesystem, folder if saved is None else posixpath.dirname(folder), key).read():
+    for entry in Journal(filesystem, folder if saved is None else place.parent.path, key).read():
         history.apply(entry)
     if saved is not None:
         state = State.from_dict(saved)
@@ -54,13 +53,3 @@ def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, file
             f"the run in {folder} is not of this plan: {obstacle(describe(history.rules, {}), description)}"
         )
     return with_history(plan._outline, history.latest.ledger.timeline, history.known_until)
-
-
-def locate(path: str | os.PathLike[str], filesystem: Any = None) -> tuple[Any, str]:
-    """The file system that a path or a URI is in, and its place there."""
-    text = os.fspath(path)
-    if filesystem is None and "://" in text:
-        filesystem, text = fs.FileSystem.from_uri(text)
-    elif filesystem is None:
-        filesystem, text = fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
-    return filesystem, text.rstrip("/")

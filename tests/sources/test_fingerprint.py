@@ -1,8 +1,12 @@
+from dataclasses import dataclass
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 import raysample as rs
 from raysample.sources.adapt import as_source
@@ -25,6 +29,11 @@ class Holder:
         raise AssertionError("a fingerprint may not load rows")
 
 
+@dataclass
+class Sample:
+    value: int
+
+
 def fingerprint(data):
     return as_source(data).open_reader().fingerprint()
 
@@ -43,6 +52,14 @@ def fingerprint(data):
         lambda values: TensorDataset(torch.zeros(len(values)), torch.tensor(values)),
         lambda values: Subset(range(2000), values),
         lambda values: ConcatDataset([range(3), values]),
+        lambda values: StackDataset(x=values),
+        lambda values: [Path(f"{value}.png") for value in values],
+        lambda values: [Sample(value) for value in values],
+        lambda values: dict(enumerate(values)),
+        lambda values: Holder(pd.DataFrame({"x": values, "y": "text"})),
+        lambda values: Holder(pa.table({"x": values})),
+        pd.Series,
+        pa.array,
     ],
 )
 def test_equal_data_is_equal_and_one_other_row_is_not(build):
@@ -50,6 +67,27 @@ def test_equal_data_is_equal_and_one_other_row_is_not(build):
     changed, swapped = [*values[:501], 0, *values[502:]], [*values[:501], 502, 501, *values[503:]]
     assert fingerprint(build(values)) == fingerprint(build(values[:]))
     assert len({fingerprint(build(each)) for each in (values, changed, swapped)}) == 3
+
+
+def test_files_count_by_their_names_and_order_and_not_by_their_folder():
+    def folder(root, names):
+        dataset = Holder(range(2))
+        dataset.samples = [(f"{root}/{name}", 0) for name in names]
+        return fingerprint(dataset)
+
+    assert folder("/mnt/a", "xy") == folder("/scratch", "xy") != folder("/scratch", "yx")
+
+
+def test_a_series_is_read_by_position():
+    (batch,) = rs.Loader(rs.Plan(rs.InOrder(pd.Series([5, 6, 7], index=[2, 0, 1])), 3))
+    assert batch.tolist() == [5, 6, 7]
+
+
+def test_stored_states_keep_their_fingerprints():
+    found = [
+        fingerprint(data) for data in (range(9), [1.5, "a", {"b": None}], np.eye(3), pa.table({"x": [[1], [2, 3]]}))
+    ]
+    assert found == ["3444319165391ae8", "fcb1e1e16a312a2f", "d01fb5f8e0de7664", "b8025a51f5c95a02"]
 
 
 def test_a_huge_array_is_only_sampled():
