@@ -1,20 +1,23 @@
 """Builds a sampler class for each virtual rank, finding the arguments that the plan supplies by their names."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch.utils.data
 
 from raysample import samplers
-from raysample._checks import suggestion
+from raysample._checks import brief, suggestion
 from raysample.samplers import ranks as job
 from raysample.samplers.base import RowPort
 from raysample.samplers.orders import Indices, Orders, positions
 
 _RANK = ("rank", "global_rank")
-_LAYOUT = (*_RANK, "num_replicas", "world_size", "local_rank", "local_size")
+_SIZE = ("num_replicas", "world_size")
+_LAYOUT = (*_RANK, *_SIZE, "local_rank", "local_size")
 _FROM_PLAN = {
     "seed": "pass it to the Plan",
     "batch_size": "pass the Plan the batch of all ranks together",
@@ -49,6 +52,27 @@ def check_arguments(cls: type, ranks: int, arguments: Mapping[str, Any]) -> None
             f"{cls.__name__} has no argument called rank or global_rank, so all {ranks} ranks would get the same "
             "rows: give it one, or pass ranks=1 and let the plan deal its batches"
         )
+    told = any(isinstance(value, Integral) and int(value) == ranks for value in arguments.values())
+    if ranks > 1 and not set(_SIZE) & set(names) and not told:
+        raise ValueError(
+            f"{cls.__name__} has no argument called num_replicas or world_size, so it would not know that there are "
+            f"{ranks} ranks, and they would share rows: pass Ported the sampler's own keyword for that number, "
+            f"with the value {ranks}. Its arguments are {names}"
+        )
+
+
+def copied(arguments: Mapping[str, Any], data: Any) -> dict[str, Any]:
+    """Arguments that nobody else can change. Where one is the data or holds it, the data is not copied."""
+    copies, memo = {}, {id(data): data}
+    for name, value in arguments.items():
+        try:
+            copies[name] = copy.deepcopy(value, memo)
+        except (TypeError, RuntimeError, copy.Error) as error:
+            raise ValueError(
+                f"Ported keeps a copy of each argument, and {name}={brief(value)} cannot be copied ({error}): "
+                "pass plain values, arrays or detached tensors"
+            ) from error
+    return copies
 
 
 def is_known(cls: type) -> bool:
@@ -75,7 +99,8 @@ class Binding:
         supplied |= {"batch_size": self.rank_batch, "glb_batch_size": self.rank_batch * self.ranks}
         supplied["dataset_len"] = self.length
         names = parameters(self.cls)
-        keywords = {name: supplied[name] for name in names if name in supplied} | dict(self.arguments)
+        # As in a process of its own, a sampler may change its arguments without touching another rank's.
+        keywords = {name: supplied[name] for name in names if name in supplied} | copied(self.arguments, self.data)
         if names and names[0] not in keywords:
             keywords[names[0]] = self.data
         cls = _TorchOrder if self.cls is torch.utils.data.DistributedSampler else self.cls

@@ -50,9 +50,10 @@ class ConcatCourse(EpochCourse):
             self._mixture(self._weights(tuning)).shares(rank, worker, self.workers)
 
     def retuned(self, mark: Mark, tuning: Tuning) -> Mark:
-        at = self._within(mark, mark.step)
+        moved = super().retuned(mark, tuning)
+        at = self._within(moved, moved.step)
         if not at or tuning.weights == mark.tuning.weights:
-            return replace(mark, tuning=tuning)
+            return moved
         memo = [mark.memo[0] if mark.memo else at, at, *self._opening(mark)]
         for rank, worker in self._kinds():
             blend = Blend.start(dict.fromkeys(self.names, 0))
@@ -60,7 +61,7 @@ class ConcatCourse(EpochCourse):
                 # No blend in use has all weights 0, so this always settles its turns into places and credit.
                 blend = self._blend(mark, rank, worker, at).reweighted(dict.fromkeys(self.names, 0))
             memo += [*blend.places, *blend.credit]
-        return replace(mark, tuning=tuning, memo=tuple(memo))
+        return replace(moved, memo=tuple(memo))
 
     def batch(self, mark: Mark, step: int) -> Batch:
         self._check_layout(1, "the global batch cannot be looked up")

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from raysample._arrays import Array, Ints
+from raysample.batching import drawing
 from raysample.batching.course import Mark, Tuning
 from raysample.batching.fixed import LARGEST_BATCH
 
@@ -37,7 +38,7 @@ class EpochCourse:
             )
 
     def retuned(self, mark: Mark, tuning: Tuning) -> Mark:
-        return replace(mark, tuning=tuning)
+        return drawing.retuned(mark, tuning)
 
     def window(self, mark: Mark) -> None:
         return None

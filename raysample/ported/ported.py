@@ -13,7 +13,7 @@ from raysample.order.orders import Order
 from raysample.order.weights import Weights, resolve, tempered
 from raysample.plan.assembly import ONLY_SOURCE
 from raysample.plan.outline import Outline, Rules
-from raysample.ported.binding import Binding, check_arguments, is_known
+from raysample.ported.binding import Binding, check_arguments, copied, is_known
 from raysample.ported.concat import ConcatCourse
 from raysample.ported.iterables import IterableSource
 from raysample.ported.sampled import SampledCourse
@@ -38,7 +38,7 @@ class Ported:
         ranks_per_node: Its local size, by default 1.
         loader_workers: For `ConcatDataset`, whose order depends on them: the loader workers of each virtual rank.
             The real loader may have any number.
-        **arguments: The sampler's other arguments.
+        **arguments: The sampler's other arguments. They are copied; the data is not.
     """
 
     _sampler: type
@@ -78,7 +78,7 @@ class Ported:
             _sampler=sampler,
             _data=data if needs_data else None,
             _sources=sources,
-            _arguments=arguments,
+            _arguments=copied(arguments, data),
             ranks=ranks,
             ranks_per_node=ranks_per_node,
             loader_workers=int(loader_workers),
@@ -93,7 +93,7 @@ class Ported:
             raise ValueError(
                 f"batch={batch} is that of all ranks together, so make it a multiple of ranks={self.ranks}"
             )
-        names, weights = tuple(self._sources), None
+        names, weights, traits = tuple(self._sources), None, self._traits(batch, drop_last)
         course: SampledCourse | ConcatCourse
         if self._sampler is ConcatDataset:
             course = self._concat(batch // self.ranks, drop_last)
@@ -103,7 +103,11 @@ class Ported:
             data = range(length) if self._data is None else self._data
             layout = self.ranks, self.ranks_per_node, batch // self.ranks
             course = SampledCourse.of(Binding(self._sampler, data, length, *layout, self._arguments), seed, drop_last)
-        rules = Rules(names, Tuning(seed, batch, course.steps * batch, weights), self._traits(batch, drop_last))
+            if course.habits.first_epoch:
+                # Only fields that both have are compared. With its inputs in its name, the digest needs no consent of
+                # its own where another seed, length or argument has been accepted.
+                traits[f"sampler-{digest(seed, length, traits['arguments'])[:8]}.order"] = course.habits.first_epoch
+        rules = Rules(names, Tuning(seed, batch, course.steps * batch, weights), traits)
         return Outline(rules, course, self._sources)
 
     def _traits(self, batch: int, drop_last: bool) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from raysample.ported.binding import Binding
 from raysample.samplers import DistInfiniteBatchSampler
 from raysample.samplers.base import Port
 from raysample.samplers.orders import Indices, randperm
+from raysample.sources.fingerprint import digest
 
 
 class Run(NamedTuple):
@@ -37,10 +38,23 @@ class Run(NamedTuple):
 class Runner:
     """One sampler for each virtual rank, driven as a training loop would.
 
-    A finite sampler with `set_epoch` goes straight to any epoch. The others go through every epoch before it.
+    Args:
+        endless_steps: The steps of an epoch, if the sampler is endless.
+        jumps: Whether it may go straight to a later epoch, instead of through all before it.
+        expected: The digest that epoch 0 must have. That epoch is then run whenever the samplers are built.
     """
 
-    def __init__(self, binding: Binding, seed: int, drop_last: bool, endless_steps: int | None) -> None:
+    def __init__(
+        self,
+        binding: Binding,
+        seed: int,
+        drop_last: bool,
+        endless_steps: int | None,
+        *,
+        jumps: bool = False,
+        expected: str | None = None,
+    ) -> None:
+        self._jumps, self._expected = jumps, expected
         self._binding, self._seed, self._drop_last, self._endless_steps = binding, seed, drop_last, endless_steps
         self._drawn: dict[tuple[int, bytes], tuple[Indices, torch.Tensor]] = {}
         self._samplers: list[Any] = []
@@ -51,11 +65,14 @@ class Runner:
         try:
             if not self._samplers or epoch < self._next_epoch:
                 self._restart()
-            if epoch != self._next_epoch:
-                self._jump(epoch)
             while True:
+                must_verify = self._expected is not None and self._next_epoch == 0
+                if self._jumps and epoch != self._next_epoch and not must_verify:
+                    self._jump(epoch)
                 runs = [self._run(rank) for rank in range(self._binding.ranks)]
                 self._drawn.clear()
+                if must_verify:
+                    self._verify(runs)
                 self._next_epoch += 1
                 if self._next_epoch > epoch:
                     return runs
@@ -70,12 +87,20 @@ class Runner:
             if isinstance(sampler, Port):
                 sampler.permute = functools.partial(_shared_randperm, self._drawn)
 
+    def _verify(self, runs: list[Run]) -> None:
+        if (found := digest(runs)) != self._expected:
+            raise ValueError(
+                f"{self._binding.cls.__name__} gives other rows in this process than when the plan was built (epoch 0 "
+                f"has the digest {found}, not {self._expected}), so workers would not agree. Likely causes: it asks "
+                "torch.distributed or the environment for its rank (take rank and world_size as arguments instead); "
+                "it goes through a set of strings or calls hash(), which follow PYTHONHASHSEED (use sorted()); or the "
+                "data or files that it reads differ here (make them the same, and sort directory listings)"
+            )
+
     def _jump(self, epoch: int) -> None:
         if self._binding.cls is DistInfiniteBatchSampler:  # Its passes have seeds of their own.
             for sampler in self._samplers:
                 sampler.load_state_dict(sampler.opening_state() | {"yielded": epoch * len(sampler)})
-        elif self._endless_steps or not hasattr(self._samplers[0], "set_epoch"):
-            return
         self._streams, self._next_epoch = [None] * len(self._samplers), epoch
 
     def _run(self, rank: int) -> Run:

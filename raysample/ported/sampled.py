@@ -1,7 +1,8 @@
 """The course of an index sampler or a batch sampler."""
 
 import itertools
-from collections.abc import Iterable, Sized
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from raysample.batching.batch import Batch
 from raysample.batching.course import Mark
 from raysample.batching.dealing import Shares, shares_of
-from raysample.ported.binding import Binding, is_known
+from raysample.ported.binding import Binding
 from raysample.ported.epochs import EpochCourse, Recent, alike, draw_numbers
-from raysample.ported.runs import Run, Runner, build, seeded_globals
-from raysample.samplers import DistInfiniteBatchSampler
+from raysample.ported.habits import Habits, habits_of
+from raysample.ported.runs import Run, Runner
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class SampledCourse(EpochCourse):
 
     binding: Binding
     drop_last: bool
-    endless: bool
+    habits: Habits
     _runners: Recent[Runner] = field(default_factory=lambda: Recent(1), compare=False)
     # Two, because a loader prefetches from the next epoch while its loop may still look up steps of this one.
     _epochs: Recent[list[Run]] = field(default_factory=lambda: Recent(2), compare=False)
@@ -29,13 +30,13 @@ class SampledCourse(EpochCourse):
     @classmethod
     def of(cls, binding: Binding, seed: int, drop_last: bool) -> "SampledCourse":
         """Builds the sampler of every rank, so that whatever is wrong with one is said now."""
-        steps, endless = (_declared if is_known(binding.cls) else _observed)(binding, seed, drop_last)
-        if not steps:
+        habits = habits_of(binding, seed, drop_last)
+        if not habits.steps:
             raise ValueError(
                 f"{binding.cls.__name__} gives no batch of {binding.rank_batch} rows a rank from {binding.length:,} "
                 "rows: use a smaller batch or fewer ranks, or keep the last batch"
             )
-        return cls(binding.ranks, binding.rank_batch, steps, binding, drop_last, endless)
+        return cls(binding.ranks, binding.rank_batch, habits.steps, binding, drop_last, habits)
 
     def batch(self, mark: Mark, step: int) -> Batch:
         at = self._within(mark, step)
@@ -57,8 +58,8 @@ class SampledCourse(EpochCourse):
         return self._epochs.get((mark.tuning.seed, mark.epoch), lambda: self._sample(mark.tuning.seed, mark.epoch))
 
     def _sample(self, seed: int, epoch: int) -> list[Run]:
-        limit = self.steps if self.endless else None
-        runs = self._runners.get(seed, lambda: Runner(self.binding, seed, self.drop_last, limit)).epoch(epoch)
+        # A forked process inherits samplers that were verified only in its parent.
+        runs = self._runners.get((seed, os.getpid()), lambda: self._runner(seed)).epoch(epoch)
         if (steps := max(run.steps for run in runs)) != self.steps:
             raise ValueError(
                 f"{self.binding.cls.__name__} gave {steps} batches in epoch {epoch}, and {self.steps} in epoch 0: "
@@ -66,45 +67,10 @@ class SampledCourse(EpochCourse):
             )
         return runs
 
-
-def _declared(binding: Binding, seed: int, drop_last: bool) -> tuple[int, bool]:
-    """An epoch's steps, and whether the sampler is endless, by its own word."""
-    made = [binding.build(rank, seed) for rank in range(binding.ranks)]
-    length, endless = max(map(len, made)), made[0].endless
-    if binding.cls is not DistInfiniteBatchSampler:
-        return max(_batches(length, binding, drop_last), int(endless)), endless
-    if drop_last and not made[0].filling:
-        raise ValueError("DistInfiniteBatchSampler makes its own batches: omit drop_last, and pass filling=True")
-    return length, endless
-
-
-def _observed(binding: Binding, seed: int, drop_last: bool) -> tuple[int, bool]:
-    """The same for a user's class, by running its first epoch. That is run twice, to see that it repeats."""
-    sampler = build(binding, 0, seed)
-    try:
-        length = len(sampler) if isinstance(sampler, Sized) else None
-    except (TypeError, NotImplementedError):
-        length = None
-    endless, steps = getattr(sampler, "endless", None), None
-    with seeded_globals(seed, 0):
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(0)
-        stream = iter(sampler)
-        yields_batches = bool(np.ndim(next(stream, 0)))
-        if endless is None:
-            beyond = 16 * binding.length if length is None else 2 * length
-            endless = any(True for _ in itertools.islice(stream, beyond + 1000, None))
-    if endless:
-        rows = -(-binding.length // binding.ranks) if length is None else length
-        steps = max(length if yields_batches and length else _batches(rows, binding, drop_last), 1)
-    first, second = (Runner(binding, seed, drop_last, steps).epoch(0) for _ in range(2))
-    if not all(map(np.array_equal, itertools.chain(*first), itertools.chain(*second))):
-        raise ValueError(
-            f"{binding.cls.__name__} gave other rows when it was built again, so workers would not agree: "
-            "give it an argument called seed, and draw everything from that and the epoch"
-        )
-    return max(run.steps for run in first), bool(endless)
-
-
-def _batches(rows: int, binding: Binding, drop_last: bool) -> int:
-    return rows // binding.rank_batch if drop_last else -(-rows // binding.rank_batch)
+    def _runner(self, seed: int) -> Runner:
+        habits, expected = self.habits, self.habits.first_epoch
+        if expected and seed != habits.seed:  # For steps from before a change of seed, of which there is no digest.
+            self._runner(habits.seed).epoch(0)
+            expected = None
+        limit = self.steps if habits.endless else None
+        return Runner(self.binding, seed, self.drop_last, limit, jumps=habits.jumps, expected=expected)
