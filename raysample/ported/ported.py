@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from raysample._checks import brief, whole
+from raysample._checks import brief, is_instance, whole
 from raysample.batching.course import Tuning
 from raysample.batching.fixed import LARGEST_BATCH
 from raysample.order.orders import Order
@@ -19,7 +19,7 @@ from raysample.ported.iterables import IterableSource
 from raysample.ported.sampled import SampledCourse
 from raysample.samplers import ConcatDataset, checks
 from raysample.samplers.mixture import Mixture
-from raysample.sources.adapt import as_source, is_instance
+from raysample.sources.adapt import as_source
 from raysample.sources.fingerprint import digest
 from raysample.sources.source import Source
 
