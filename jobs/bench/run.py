@@ -1,0 +1,180 @@
+"""Measure raysample beside its peers, and write the tables and the chart of docs/benchmarks.md.
+
+    pip install '.[bench]' && python jobs/bench/run.py
+
+It takes about five minutes and 6 GB, on Linux, and wants the machine to itself. Each figure has a process of its own.
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import indices
+
+_T = TypeVar("_T")
+DOCS = Path(__file__).parents[2] / "docs"
+OURS = "raysample"
+
+
+class Result(NamedTuple):
+    work: str
+    figures: dict[str, str]
+    target: str
+    found: str
+    is_met: bool
+    rates: dict[str, float] | None = None
+    """What the chart shows."""
+
+
+def alone(measure: Callable[..., _T], *arguments: Any) -> _T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+def race(work: str, rates: dict[str, float], **times: float) -> Result:
+    """Rates, against a target of so many times each named peer's."""
+    ratios = {peer: rates[OURS] / rates[peer] for peer in times}
+    return Result(
+        work,
+        {name: f"{rate / 1e6:.3g} M/s" for name, rate in rates.items()},
+        ", ".join(f"{factor:g}x {peer}" for peer, factor in times.items()),
+        ", ".join(f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x" for ratio in ratios.values()),
+        all(ratios[peer] >= factor for peer, factor in times.items()),
+        rates,
+    )
+
+
+def sampling() -> Iterator[Result]:
+    rates = {library: alone(indices.epoch, library, 10**7) for library in indices.LIBRARIES}
+    yield race("An epoch of indices, n = 10^7", rates, torch=15)
+    rates = {library: alone(indices.mixing, library) for library in (OURS, "Grain")}
+    yield race("Mixing 100 sources", rates, Grain=20)
+    for power, libraries in [(8, list(indices.LIBRARIES)), (12, [OURS, "Grain"])]:
+        for part, work in [(0.0, "First batch"), (0.9, "Resume at 90%")]:
+            found = {library: alone(indices.first_batch, library, 10**power, part) for library in libraries}
+            if part:
+                found["a whole Loader, from a state"] = alone(indices.resumed_loader, 10**power, part)
+            ratio, memory = found[OURS][0] / found["Grain"][0], found[OURS][1] / 1e6
+            figures = {name: f"{duration(seconds)}, {peak / 1e6:,.1f} MB" for name, (seconds, peak) in found.items()}
+            target = "at most 2x Grain's time, under 20 MB"
+            yield Result(f"{work}, n = 10^{power}", figures, target, f"{ratio:.2f}x", ratio <= 2 and memory < 20)
+    few, many = (alone(indices.one_step, world_size) for world_size in (8, 4096))
+    figures = {OURS: f"{duration(few)} among 8, {duration(many)} among 4,096"}
+    yield Result(
+        "A rank's step of 32 rows", figures, "within 20% of each other", f"{many / few:.2f}x", many < 1.2 * few
+    )
+
+
+def loading() -> Iterator[Result]:
+    import delivery
+
+    for workers in (0, 1):
+        rates = alone(delivery.against_a_dataloader, 50_000, workers)
+        yield race(f"`Loader` over a torch dataset, `num_workers={workers}`", rates, torch=0.95)._replace(rates=None)
+    waits = alone(delivery.wait_at_epoch_start)
+    figures = {name: duration(seconds) for name, seconds in waits.items()}
+    yield Result("Wait at an epoch's start", figures, "no stall: under 5 ms", figures[OURS], waits[OURS] < 0.005)
+
+
+def training() -> Iterator[Result]:
+    import coordinator
+    import delivery
+
+    targets = dict(zip(delivery.WAYS[1:], (5, 1), strict=True))
+    yield race("Rows delivered in a TorchTrainer", alone(delivery.in_a_trainer, 10**6), **targets)
+    load = alone(coordinator.under_load, 4096, 256)
+    found = f"{load['cores']:.2f} cores, a call in {load['steps a call']:.0f} steps"
+    is_met = load["cores"] < 0.5 and load["steps a call"] >= 32
+    yield Result("The coordinator, 4,096 ranks", {OURS: found}, "under 0.5 cores, a call in 32 steps", "", is_met)
+
+
+def lengths() -> Iterator[Result]:
+    import padding
+
+    found = alone(padding.measure)
+    figures = {name: f"{row['padding']:.2%} in {duration(row['seconds'])}" for name, row in found.items()}
+    tokens, packed = (found.pop(f"{OURS} {batch}") for batch in ("Tokens", "Packed"))
+    is_met = max(tokens["padding"], packed["padding"]) <= 0.01 and tokens["budget_used"] >= 0.9
+    target = "at most 1%, with 90% of the budget used"
+    yield Result("Padding and planning time", figures, target, f"{tokens['budget_used']:.0%} used", is_met)
+
+
+PARTS = {part.__name__: part for part in (sampling, loading, training, lengths)}
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next(
+        (unit, scale) for unit, scale in [("s", 1), ("ms", 1e-3), ("µs", 1e-6)] if seconds >= scale or unit == "µs"
+    )
+    return f"{seconds / scale:.3g} {unit}"
+
+
+def row(result: Result) -> str:
+    ours = [
+        figure if name == OURS else f"{name.removeprefix(f'{OURS} ')}: {figure}"
+        for name, figure in result.figures.items()
+        if is_ours(name)
+    ]
+    peers = [f"{name}: {figure}" for name, figure in result.figures.items() if not is_ours(name)]
+    verdict = ("met" if result.is_met else "**missed**") + (result.found and f": {result.found}")
+    return f"| {result.work} | {'<br>'.join(ours)} | {'<br>'.join(peers)} | {result.target} | {verdict} |"
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith((OURS, "a whole Loader"))
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("numpy", "torch", "ray", "torchdata", "grain", "lhotse")
+    )
+    processor = model[1] if model else platform.machine()
+    return f"On {os.cpu_count()} cores ({processor}) and no GPU, with Python {platform.python_version()}, {packages}."
+
+
+def chart(results: list[Result], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    races = {result.work: result.rates for result in results if result.rates}
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    panels = figure.subplots(len(races), height_ratios=[len(rates) for rates in races.values()])
+    for axes, (work, rates) in zip(panels, races.items(), strict=True):
+        colours = ["#1f6feb" if name == OURS else "#9aa4af" for name in rates]
+        bars = axes.barh(list(rates), [rate / 1e6 for rate in rates.values()], color=colours)
+        axes.bar_label(bars, fmt="%.3g M/s", padding=4)
+        axes.set_title(work, loc="left", fontsize=11, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.18e-6 * max(rates.values())))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="measure these parts, and write nothing")
+    only = parser.parse_args().only
+    results = []
+    for part in only or PARTS:
+        for result in PARTS[part]():
+            print(row(result), flush=True)
+            results.append(result)
+    if not only:
+        table = ["| Work | raysample | Peers | Target | Result |", "|---|---|---|---|---|", *map(row, results)]
+        page = DOCS / "benchmarks.md"
+        before, _, after = page.read_text().split("<!-- measured -->")
+        page.write_text("<!-- measured -->".join([before, "\n".join(["", machine(), "", *table, ""]), after]))
+        chart(results, DOCS / "benchmarks.svg")
+
+
+if __name__ == "__main__":
+    main()
