@@ -111,18 +111,15 @@ class FixedCourse:
         firsts, counts = even_slice(sizes, rank, world_size)
         held = np.maximum(counts, 1)
         firsts = np.where(counts, firsts, rank % sizes)
-        ends = np.cumsum(held)
-        ahead = np.arange(ends[-1])
-        if mark.blend is None or self.one_source_per_step:
-            ahead += np.repeat(starts + firsts - (ends - held), held)
-        else:
+        # A line for each step. Only the last step can be short, so only the last line has places to cut off.
+        ahead = firsts[:, None] + np.arange(held[0])
+        if mark.blend is not None and not self.one_source_per_step:
             # A mix repeats a pattern, in which a rank with few rows might meet only one source: rotate each step.
             key = derive(mark.tuning.seed, "rotation", mark.epoch)
-            turn = (derive_each(key, starts + mark.offset) % sizes.astype(np.uint64)).astype(np.int64)
-            ahead += np.repeat((firsts + turn) % sizes - (ends - held), held)
-            size = np.repeat(sizes, held)
-            ahead += np.repeat(starts, held) - size * (ahead >= size)
-        return ahead, counts, sizes
+            ahead += (derive_each(key, starts + mark.offset) % sizes.astype(np.uint64)).astype(np.int64)[:, None]
+            ahead -= sizes[:, None] * (ahead >= sizes[:, None])
+        ahead += starts[:, None]
+        return ahead.ravel()[: held.sum()], counts, sizes
 
     def _arranged(self, lanes: Lanes, mark: Mark, steps: int) -> Iterator[tuple[Ints, Ints]]:
         """For each of so many steps: how far beyond `mark` its draws lie, sorted by lane, and the lanes' cuts."""

@@ -26,6 +26,18 @@ class Job(NamedTuple):
     ready: dict[int, Any]
     """For sources that only the training process can read: their rows, read already."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain bytes where that is all there is to send: pickling three arrays takes ten times as long."""
+        rows = self.rows
+        if rows.length is not None or self.ready:
+            return Job, tuple(self)
+        return _plain_job, (np.array([rows.index, rows.source, rows.draw], np.int64).tobytes(), self.seed)
+
+
+def _plain_job(numbers: bytes, seed: int) -> Job:
+    index, source, draw = np.frombuffer(numbers, np.int64).reshape(3, -1)
+    return Job(Batch(index, source, draw), seed, {})
+
 
 @dataclass(frozen=True)
 class Fetcher:

@@ -13,7 +13,7 @@ import numpy as np
 from raysample._arrays import Array, Ints, Keys
 from raysample.order.seeds import derive_each
 
-CHUNK = 16_384
+CHUNK = 16_000
 """Positions to evaluate at a time: enough to hide numpy's overhead, and few enough to stay in the CPU's cache."""
 
 # Narrow digits stir slowly. Up to the first size, rows are ranked by a hash, which is exactly uniform; up to the
@@ -72,8 +72,11 @@ def _feistel(positions: Ints, size: Any, key: Any, double_rounds: int) -> Ints:
     bits = np.searchsorted(_POWERS, size) >> 1
     base = (((size - 1) >> bits) + 1).astype(np.uint32)
     drop = (32 - bits).astype(np.uint32)
-    high = (positions >> bits).astype(np.uint32)
-    low = (positions & ((1 << bits) - 1)).astype(np.uint32)
+    # Most domains fit 32 bits, in which splitting and joining the digits takes half the time.
+    whole = np.uint32 if size.max() <= 2**31 else np.uint64
+    shift, number = bits.astype(whole), positions.astype(whole)
+    high = (number >> shift).astype(np.uint32, copy=False)
+    low = (number & ((1 << bits) - 1).astype(whole)).astype(np.uint32, copy=False)
     # Arrays even for one key, because numpy warns when scalars wrap around.
     round_key, stride = np.array(key).astype(np.uint32), np.array(key >> np.uint64(32)).astype(np.uint32)
     stride |= np.uint32(1)
@@ -87,7 +90,7 @@ def _feistel(positions: Ints, size: Any, key: Any, double_rounds: int) -> Ints:
         high += noise
         high -= high // base * base  # numpy divides by a scalar far faster than it takes a remainder.
         round_key += stride
-    result: Ints = high.astype(np.int64) << bits | low
+    result: Ints = (high.astype(whole, copy=False) << shift | low).astype(np.int64)
     return result
 
 

@@ -76,11 +76,13 @@ class Coordinator:
         with self._desk(seat) as desk:
             return getattr(desk, method)(*arguments)
 
-    async def lease(self, seat: Seat, branch: int, step: int, progress: tuple[int, float] | None) -> list[Run]:
+    async def lease(
+        self, seat: Seat, branch: int, step: int, progress: tuple[int, float] | None, count: int = 0
+    ) -> list[Run]:
         with self._desk(seat) as desk:
             if progress:
                 desk.note(seat.rank, *progress)
-            return desk.lease(branch, step)
+            return desk.lease(branch, step, count)
 
     async def change(
         self, seat: Seat, branch: int, serial: int, step: int, request: Request | None, seconds: float

@@ -121,9 +121,9 @@ class Desk:
     def start_of(self, branch: int, epoch: int) -> Position:
         return self._told(self._ledger(branch).start_of(epoch))
 
-    def lease(self, branch: int, step: int) -> list[Run]:
+    def lease(self, branch: int, step: int, count: int = 0) -> list[Run]:
         # Longer leases keep the calls a second of a very large group within what one core answers.
-        runs = lease(self._ledger(branch).timeline, step, max(LEASE_STEPS, self.group.size // 32))
+        runs = lease(self._ledger(branch).timeline, step, max(count, LEASE_STEPS, self.group.size // 32))
         self._told(runs[-1].after)
         return runs
 

@@ -1,5 +1,6 @@
 """A worker's line to the coordinator."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -16,9 +17,13 @@ from raysample.plan.state import Fingerprints
 from raysample.sources.source import Source
 from raysample.train.calls import UnansweredError, answer
 from raysample.train.coordinator import Papers, Seat, UnknownSeatError
+from raysample.train.desk import LEASE_STEPS
 
 _ATTACHMENTS = 5
 """How often one call attaches again before it gives up on a coordinator that keeps dying."""
+_LEASE_SECONDS = 0.05
+"""A loop that is quicker than the coordinator's answers asks for leases that last this long."""
+_LONGEST_LEASE = 2048
 _NOTES_A_SECOND = 64
 """How many reports of progress a whole worker group sends at most. A rank sends no more than one a second."""
 
@@ -74,6 +79,8 @@ class RemotePlanner:
         self._interval = max(1.0, link.seat.group.size / _NOTES_A_SECOND)
         self._note_due = 0.0
         self._last_note: Any = None
+        self._leased, self._count = (-math.inf, step), 0
+        """When the last lease was asked for and from which step, and how long it was to be."""
         self._doubt: UnansweredError | None = None
 
     def start(self) -> Position:
@@ -88,8 +95,14 @@ class RemotePlanner:
         return position
 
     def lease(self, step: int) -> Callable[[], list[Run]]:
-        self._note_due = time.monotonic() + self._interval
-        return self._link.begin(f"lease the steps from {step}", "lease", self.branch, step, self._progress)
+        now = time.monotonic()
+        self._note_due = now + self._interval
+        then, previous = self._leased
+        pace = (step - previous) / max(now - then, 1e-6)
+        self._count = int(min(pace * _LEASE_SECONDS, 2 * max(self._count, LEASE_STEPS), _LONGEST_LEASE))
+        self._leased = now, step
+        asked = self.branch, step, self._progress, self._count
+        return self._link.begin(f"lease the steps from {step}", "lease", *asked)
 
     def start_of(self, epoch: int) -> Position:
         position: Position = self._link.ask(f"find epoch {epoch}", "start_of", self.branch, epoch)
