@@ -1,6 +1,7 @@
 """Everything that raysample uses of Ray beyond its stable public API. tests/train/test_ray_internals.py pins it."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
@@ -98,7 +99,20 @@ def stream_eagerly(dataset: Any) -> None:
     context.enable_progress_bars = context.print_on_execution_start = False
 
 
-def stop_execution(dataset: Any) -> None:
-    """Cancel the tasks and end the actors of a Dataset that is being iterated."""
-    if executor := dataset._current_executor:
-        executor.shutdown(force=True)
+def stopper(dataset: Any) -> Callable[[], None]:
+    """A function that cancels the tasks and ends the actors of a Dataset that is about to be iterated.
+
+    The Dataset itself learns of its executor only with the first block, which may be the one that never comes.
+    """
+    create, executors = dataset._create_executor, []
+
+    def create_and_keep() -> Any:
+        executors.append(create())
+        return executors[-1]
+
+    def stop() -> None:
+        for executor in executors:
+            executor.shutdown(force=True)
+
+    dataset._create_executor = create_and_keep
+    return stop

@@ -108,10 +108,10 @@ class _Pipeline:
         maker = _Maker if map_batches.is_class else _make_batches
         dataset = dataset.map_batches(maker, fn_args=(kit,), batch_format="pyarrow", **options)
         self._arrivals: queue.SimpleQueue[tuple[int, Any] | BaseException] = queue.SimpleQueue()
+        self._stop_dataset = _ray_internals.stopper(dataset)
         threading.Thread(
             target=_collect, args=(dataset, self._arrivals), name="raysample-pipeline", daemon=True
         ).start()
-        self._dataset = dataset
         # Without its mailbox the Dataset ends by itself. No more is safe on whichever thread collects the garbage.
         self._end_mailbox = weakref.finalize(self, _end, self._mailbox)
         self._end_mailbox.atexit = False  # Ray ends what this process owns, and may have shut down first.
@@ -119,7 +119,7 @@ class _Pipeline:
     def stop(self) -> None:
         """Also cancels the calls that are running, or waiting for a CPU."""
         if ray.is_initialized():
-            _ray_internals.stop_execution(self._dataset)
+            self._stop_dataset()
         self._end_mailbox()
 
     def run(self, jobs: Iterator[Job], ahead: int) -> Iterator[Any]:

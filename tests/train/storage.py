@@ -1,18 +1,20 @@
 """An object store in memory, whose writes can be made to fail."""
 
 import io
+import os
 from contextlib import contextmanager
 
 import pyarrow as pa
 from pyarrow import fs
 
 
-class Storage:
-    """The part of a `pyarrow.fs.FileSystem` that a journal uses."""
+class Storage(fs.SubTreeFileSystem):
+    """The part of a file system that a journal uses. The rest finds nothing."""
 
     type_name = "s3"
 
     def __init__(self):
+        super().__init__(os.devnull, fs.LocalFileSystem())
         self.files = {}
         self.fault = None
         """What happens to the next write: it is "lost", "torn", or "stored" without its writer hearing so."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -10,6 +11,7 @@ from pyarrow import fs
 import raysample as rs
 from raysample.plan.changes import Request
 from raysample.train import journal as journals
+from raysample.train import link as links
 from raysample.train.coordinator import Coordinator, Papers, Seat, UnknownSeatError
 from raysample.train.desk import FencedError, Group, NotReadyError
 from raysample.train.link import Link, RemotePlanner
@@ -123,6 +125,28 @@ def test_a_worker_hears_of_a_missing_rank_of_being_replaced_and_of_a_coordinator
         [new.change(BATCH, 0, 1) for _ in range(10**5)]
     with pytest.raises(RuntimeError, match="cannot go on"):
         new.note(None, 0.0)
+
+
+def test_leases_grow_for_a_loop_that_outruns_the_coordinator_and_shrink_when_it_slows(monkeypatch):
+    def ask_at(now, step):
+        monkeypatch.setattr(links, "time", SimpleNamespace(monotonic=lambda: now))
+        runs = planner.lease(step)()
+        assert [number for run in runs for number in run.steps] == list(range(step, runs[-1].after.step))
+        return runs[-1].after.step - step
+
+    def begin(_, method, *arguments):
+        return lambda: asyncio.run(getattr(coordinator, method)(seat, *arguments))
+
+    coordinator = Coordinator(None)
+    (seat,) = asyncio.run(seated(coordinator, Storage()))
+    planner = RemotePlanner(SimpleNamespace(seat=seat, begin=begin), {}, 1, 0, reports=True)
+    step, lengths = 0, []
+    for now in [*(tick / 1000 for tick in range(7)), 100]:
+        lengths.append(ask_at(now, step))
+        step += lengths[-1]
+    assert lengths == [64, 128, 256, 512, 1024, 2048, 2048, 64]
+    assert ask_at(100, 0) == 64  # Back to the start, as an evaluation goes.
+    assert asyncio.run(coordinator.steer("run", None, "ticket", BATCH)) > step
 
 
 def test_a_coordinator_that_never_answers_is_given_up_on(cluster, tmp_path):

@@ -1,5 +1,6 @@
 import json
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from raysample.loading.collation import ByColumn, Part, to_tensors
 from raysample.train.mapping import MapBatches, Mapped
 from raysample.train.shard import ShardLoader
 from tests.helpers import pairs
+from tests.train.trial import wait_for
 
 
 def squares(columns, log=None):
@@ -38,7 +40,7 @@ class Piped(ShardLoader):
     """A shard's loader with a planner of its own, which spares a test the start of a trainer."""
 
     _obstacle = None
-    _open, _default_device = rs.Loader._open, rs.Loader._default_device
+    _open, _default_device, _rest_of_epoch = rs.Loader._open, rs.Loader._default_device, rs.Loader._rest_of_epoch
 
     def __init__(self, plan, **arguments):
         super().__init__(plan, None, **arguments)
@@ -116,6 +118,8 @@ def test_a_cluster_with_no_free_cpu_is_an_error_and_not_a_hang(cluster):
         ray.get(group.ready(), timeout=60)  # Which also shows that closed pipelines have given their CPUs back.
         with pytest.raises(RuntimeError, match="no CPU free for map_batches"):
             next(iter(Piped(rs.Plan([{"id": 1}], 1), map_batches=squares, timeout=2)))
+        # It never gave a batch, and still leaves no call waiting for a CPU.
+        wait_for("the pipeline's end", lambda: "raysample-pipeline" not in {t.name for t in threading.enumerate()}, 30)
     finally:
         ray.util.remove_placement_group(group)
 

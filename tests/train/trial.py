@@ -48,10 +48,10 @@ def loss_of(model, batch):
     return torch.nn.functional.mse_loss(model(batch["x"]), batch["y"])
 
 
-def wait_for(what, condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(what, condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"waited {PATIENCE} s for {what}"
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.1)
     return found
 
