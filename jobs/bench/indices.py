@@ -118,12 +118,16 @@ def mixing(library: str) -> float:
     return max(_rate(theirs) for _ in range(3))
 
 
-def one_step(world_size: int) -> float:
-    """Seconds a step for a rank of 32 rows of a mix, among so many ranks."""
+def one_step(*world_sizes: int) -> list[float]:
+    """Seconds a step for a rank of 32 rows of a mix, among so many ranks: the best of nine each, taken in turns."""
     import raysample as rs
 
-    plan = rs.Plan(rs.Mix({"a": range(10**12), "b": range(10**11)}), SHARE * world_size)
-    return SHARE / max(_rate(lambda: itertools.islice(plan.sampler(0, world_size), 20_000)) for _ in range(3))
+    def seconds(world_size: int) -> float:
+        plan = rs.Plan(rs.Mix({"a": range(10**12), "b": range(10**11)}), SHARE * world_size)
+        return SHARE / _rate(lambda: itertools.islice(plan.sampler(0, world_size), 20_000))
+
+    rounds = [list(map(seconds, world_sizes)) for _ in range(9)]
+    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def _rate(batches: Callable[[], Iterable[Any]]) -> float:

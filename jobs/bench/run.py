@@ -65,7 +65,7 @@ def sampling() -> Iterator[Result]:
             figures = {name: f"{duration(seconds)}, {peak / 1e6:,.1f} MB" for name, (seconds, peak) in found.items()}
             target = "at most 2x Grain's time, under 20 MB"
             yield Result(f"{work}, n = 10^{power}", figures, target, f"{ratio:.2f}x", ratio <= 2 and memory < 20)
-    few, many = (alone(indices.one_step, world_size) for world_size in (8, 4096))
+    few, many = alone(indices.one_step, 8, 4096)
     figures = {OURS: f"{duration(few)} among 8, {duration(many)} among 4,096"}
     yield Result(
         "A rank's step of 32 rows", figures, "within 20% of each other", f"{many / few:.2f}x", many < 1.2 * few

@@ -1,19 +1,25 @@
 """Carries jobs through a torch DataLoader, whose workers outlive epochs and changes of course."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
 
 from raysample._checks import suggestion
+from raysample.batching.tokens import amount
 from raysample.loading.fetching import Fetcher, Job
-from raysample.loading.transfer import pinned
+from raysample.loading.parcels import Parcel, Sealed
+
+_T = TypeVar("_T")
 
 BATCH_SECONDS = 600
 """How long a loader waits for a batch from its subprocesses, unless it is given a `timeout`."""
+_POLL_SECONDS = 5
+"""Off the main thread, where Ray Train runs the loop, torch looks for dead subprocesses only when a wait times out."""
 
 _PASSED_ON = {
     "num_workers",
@@ -64,12 +70,17 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 class TorchConveyor:
     def __init__(self, fetcher: Fetcher, arguments: Mapping[str, Any], seed: int) -> None:
-        self._fetcher, self._arguments = fetcher, dict(arguments)
+        self._fetcher, self._arguments = fetcher, {"collate_fn": Parcel, **arguments}
         # Without a generator of its own, a DataLoader draws its workers' seeds from the trainer's.
         if arguments.get("generator") is None:
             self._arguments["generator"] = torch.Generator().manual_seed(seed)
+        seconds = arguments.get("timeout", BATCH_SECONDS)
+        self._seconds = amount("timeout", seconds) if seconds else math.inf
         if arguments.get("num_workers"):
-            self._arguments = {"timeout": BATCH_SECONDS, **self._arguments, "persistent_workers": True}
+            poll = min(self._seconds, _POLL_SECONDS)
+            self._arguments |= {"collate_fn": Sealed, "timeout": poll, "persistent_workers": True}
+        else:
+            self._arguments.pop("timeout", None)  # Nothing is waited for.
         self._jobs = _Jobs()
         self._loader: DataLoader[Any] | None = None
         self._build(pin=False)  # torch checks the arguments now, and not at the first batch.
@@ -77,12 +88,14 @@ class TorchConveyor:
     def carry(self, jobs: Iterator[Job], device: torch.device) -> Iterator[Any]:
         self._jobs.current = jobs
         to_gpu = device.type == "cuda"
-        if self._loader is None:
-            self._loader = self._build(pin=self._arguments.get("pin_memory", to_gpu) and torch.cuda.is_available())
         # The thread that pins memory takes the current device for its own.
         with torch.cuda.device(device) if to_gpu else contextlib.nullcontext():
-            parcels = iter(self._loader)
-        return (parcel.batch for parcel in parcels)
+            parcels: Any = None if self._loader is None else _unless_late(iter, self._loader)
+            if parcels is None:
+                # Subprocesses that are slow to finish unwanted batches cannot be asked again, so they are replaced.
+                self._loader = self._build(pin=self._arguments.get("pin_memory", to_gpu) and torch.cuda.is_available())
+                parcels = iter(self._loader)
+        return _batches(parcels, self._seconds)
 
     def close(self) -> None:
         self._loader = None
@@ -90,7 +103,7 @@ class TorchConveyor:
     def _build(self, pin: bool) -> DataLoader[Any]:
         arguments: dict[str, Any] = self._arguments | {"pin_memory": pin}
         dataset: Any = self._fetcher
-        return DataLoader(dataset, batch_size=None, sampler=self._jobs, collate_fn=_Parcel, **arguments)
+        return DataLoader(dataset, batch_size=None, sampler=self._jobs, **arguments)
 
 
 class _Jobs:
@@ -102,11 +115,23 @@ class _Jobs:
         return self.current
 
 
-@dataclass
-class _Parcel:
-    """Hides a batch from the DataLoader, which would rebuild its containers to pin it, and miss some."""
+def _batches(parcels: Iterator[Parcel], seconds: float) -> Iterator[Any]:
+    with contextlib.suppress(StopIteration):
+        while True:
+            began = time.monotonic()
+            while (parcel := _unless_late(next, parcels)) is None:
+                if time.monotonic() - began >= seconds:
+                    raise RuntimeError(
+                        f"waited {seconds:g} s for a batch from the DataLoader's subprocesses: "
+                        "check that the dataset and collate_fn return, or pass a longer timeout"
+                    )
+            yield parcel.batch
 
-    batch: Any
 
-    def pin_memory(self) -> "_Parcel":
-        return _Parcel(pinned(self.batch))
+def _unless_late(wait: Callable[[Any], _T], subject: Any) -> _T | None:
+    try:
+        return wait(subject)
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader timed out"):
+            raise
+        return None
