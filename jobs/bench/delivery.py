@@ -22,7 +22,7 @@ WAYS = ("raysample", "Ray Data, shuffled", "Ray Data, unshuffled")
 
 
 def in_a_trainer(rows: int) -> dict[str, float]:
-    """Rows a second, over all workers, in the second epoch of a loop that does nothing else."""
+    """Rows a second, over all workers, in a loop that does nothing else: the median of epochs 2 to 4."""
     rs.start_ray(cpus=2 * WORKERS + 2)
     ray.data.DataContext.get_current().enable_progress_bars = False
     blocks = np.array_split(np.arange(rows * WIDTH, dtype=np.int32).reshape(rows, WIDTH), 16)
@@ -41,25 +41,36 @@ def in_a_trainer(rows: int) -> dict[str, float]:
 
 
 def _consume(config: dict[str, Any]) -> None:
-    for key in map(str, range(len(WAYS))):
+    rates: dict[str, list[float]] = {str(number): [] for number in range(len(WAYS))}
+    for _, key in itertools.product(range(4), rates):
         shard: Any = ray.train.get_dataset_shard(key)
-        for _ in range(2):
-            torch.distributed.barrier()
-            began = time.perf_counter()
-            rows = torch.tensor(sum(len(batch["data"]) for batch in shard.iter_torch_batches(batch_size=SHARE)))
-            torch.distributed.all_reduce(rows)
-        if ray.train.get_context().get_world_rank() == 0:
-            Path(config["folder"], key).write_text(str(int(rows) / (time.perf_counter() - began)))
-
-
-def against_a_dataloader(rows: int, workers: int) -> dict[str, float]:
-    """Rows a second of a TensorDataset in batches of 64: the median of nine epochs each, taken in turns."""
-    loaders = _loaders(TensorDataset(torch.zeros(rows, WIDTH), torch.zeros(rows)), workers)
-    rates: dict[str, list[float]] = {name: [] for name in loaders}
-    for _, (name, loader) in itertools.product(range(10), loaders.items()):
+        torch.distributed.barrier()
         began = time.perf_counter()
-        rates[name].append(sum(len(inputs) for inputs, _ in loader) / (time.perf_counter() - began))
-    return {name: statistics.median(found[1:]) for name, found in rates.items()}
+        rows = torch.tensor(sum(len(batch["data"]) for batch in shard.iter_torch_batches(batch_size=SHARE)))
+        torch.distributed.all_reduce(rows)
+        rates[key].append(int(rows) / (time.perf_counter() - began))
+    if ray.train.get_context().get_world_rank() == 0:
+        for key, found in rates.items():
+            Path(config["folder"], key).write_text(str(statistics.median(found[1:])))
+
+
+class _RowByRow(TensorDataset):
+    """A Loader gathers a TensorDataset's batch at once. It cannot know that it might do so for a subclass too."""
+
+
+def against_a_dataloader(rows: int, workers: int, row_by_row: bool) -> dict[str, float]:
+    """Rows a second in batches of 64, over 200 turns each of 50 batches, which evens out a machine's changing load."""
+    dataset = (_RowByRow if row_by_row else TensorDataset)(torch.zeros(rows, WIDTH), torch.zeros(rows))
+    streams = {
+        name: itertools.chain.from_iterable(itertools.repeat(loader))
+        for name, loader in _loaders(dataset, workers).items()
+    }
+    rates: dict[str, list[float]] = {name: [] for name in streams}
+    for _, (name, stream) in itertools.product(range(201), streams.items()):
+        began = time.perf_counter()
+        count = sum(len(inputs) for inputs, _ in itertools.islice(stream, 50))
+        rates[name].append(count / (time.perf_counter() - began))
+    return {name: statistics.harmonic_mean(found[1:]) for name, found in rates.items()}
 
 
 class _Slow:

@@ -2,7 +2,7 @@
 
     pip install '.[bench]' && python jobs/bench/run.py
 
-It takes about five minutes and 6 GB, on Linux, and wants the machine to itself. Each figure has a process of its own.
+It takes about ten minutes and 6 GB, on Linux, and wants the machine to itself. Each figure has a process of its own.
 """
 
 import argparse
@@ -75,9 +75,10 @@ def sampling() -> Iterator[Result]:
 def loading() -> Iterator[Result]:
     import delivery
 
-    for workers in (0, 1):
-        rates = alone(delivery.against_a_dataloader, 50_000, workers)
-        yield race(f"`Loader` over a torch dataset, `num_workers={workers}`", rates, torch=0.95)._replace(rates=None)
+    for workers, row_by_row in [(0, True), (1, True), (0, False)]:
+        rates = alone(delivery.against_a_dataloader, 50_000, workers, row_by_row)
+        work = f"`Loader` over a {'torch dataset' if row_by_row else '`TensorDataset`'}, `num_workers={workers}`"
+        yield race(work, rates, torch=0.95)._replace(rates=None)
     waits = alone(delivery.wait_at_epoch_start)
     figures = {name: duration(seconds) for name, seconds in waits.items()}
     yield Result("Wait at an epoch's start", figures, "no stall: under 5 ms", figures[OURS], waits[OURS] < 0.005)

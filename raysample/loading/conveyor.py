@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -76,7 +77,8 @@ class TorchConveyor:
             self._arguments["generator"] = torch.Generator().manual_seed(seed)
         seconds = arguments.get("timeout", BATCH_SECONDS)
         self._seconds = amount("timeout", seconds) if seconds else math.inf
-        if arguments.get("num_workers"):
+        self._has_subprocesses = bool(arguments.get("num_workers"))
+        if self._has_subprocesses:
             poll = min(self._seconds, _POLL_SECONDS)
             self._arguments |= {"collate_fn": Sealed, "timeout": poll, "persistent_workers": True}
         else:
@@ -95,7 +97,7 @@ class TorchConveyor:
                 # Subprocesses that are slow to finish unwanted batches cannot be asked again, so they are replaced.
                 self._loader = self._build(pin=self._arguments.get("pin_memory", to_gpu) and torch.cuda.is_available())
                 parcels = iter(self._loader)
-        return _batches(parcels, self._seconds)
+        return map(attrgetter("batch"), _awaited(parcels, self._seconds) if self._has_subprocesses else parcels)
 
     def close(self) -> None:
         self._loader = None
@@ -115,7 +117,7 @@ class _Jobs:
         return self.current
 
 
-def _batches(parcels: Iterator[Parcel], seconds: float) -> Iterator[Any]:
+def _awaited(parcels: Iterator[Parcel], seconds: float) -> Iterator[Parcel]:
     with contextlib.suppress(StopIteration):
         while True:
             began = time.monotonic()
@@ -125,7 +127,7 @@ def _batches(parcels: Iterator[Parcel], seconds: float) -> Iterator[Any]:
                         f"waited {seconds:g} s for a batch from the DataLoader's subprocesses: "
                         "check that the dataset and collate_fn return, or pass a longer timeout"
                     )
-            yield parcel.batch
+            yield parcel
 
 
 def _unless_late(wait: Callable[[Any], _T], subject: Any) -> _T | None:

@@ -1,11 +1,14 @@
 """Reads a ticket's rows and collates them. This is the dataset of the loader's torch DataLoader."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from raysample._arrays import Ints
 from raysample.batching.batch import Batch
@@ -15,6 +18,7 @@ from raysample.loading.collation import BySample, Collation, Part
 from raysample.loading.packing import Packer
 from raysample.loading.seeding import borrowed_generators, read_seeded, seed_collation
 from raysample.sources.groups import group
+from raysample.sources.sequence import SequenceSource
 from raysample.sources.source import Reader, RemoteReader, TableReader
 
 
@@ -51,10 +55,24 @@ class Fetcher:
     seeds_samples: bool = False
 
     def __getitem__(self, job: Job) -> Any:
+        if self._shortcut:
+            return self._shortcut(job.rows.index)
         if not self.seeds_samples:
             return self._fetch(job)
         with borrowed_generators():
             return self._fetch(job)
+
+    @cached_property
+    def _shortcut(self) -> Callable[[Ints], Any] | None:
+        """One map-style dataset needs no more than a plain DataLoader does, and should cost no more."""
+        (reader, *others), collation = self.readers, self.collation
+        is_plain = not (others or self.packer or self.seeds_samples)
+        if not (is_plain and isinstance(reader, SequenceSource) and isinstance(collation, BySample)):
+            return None
+        data, read, collate = reader.data, reader.read, collation.collate_fn
+        if type(data) is TensorDataset and collate is default_collate:
+            return partial(_gather, data.tensors)
+        return lambda rows: collate(read(rows))
 
     def _fetch(self, job: Job) -> Any:
         groups, order = _by_source(job.rows, len(self.names))
@@ -124,6 +142,12 @@ def _by_source(rows: Batch, sources: int) -> tuple[list[tuple[int, Any]], Ints |
     if sources == 1 or np.all(rows.source == rows.source[0]):
         return [(rows.source.item(0), slice(None))], None
     return group(rows.source)
+
+
+def _gather(tensors: Sequence[torch.Tensor], rows: Ints) -> list[torch.Tensor]:
+    """The batch that `default_collate` makes of a `TensorDataset`'s rows, without a tensor for each row."""
+    index = torch.from_numpy(rows.copy())
+    return [tensor[index] for tensor in tensors]
 
 
 def _read(reader: Any, rows: Ints, collation: Collation) -> Any:

@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 3840
 _SMALL_SHARED, _SMALL = 3072, 2**18
 
 
-@dataclass
+@dataclass(slots=True)
 class Parcel:
     """Hides a batch from the DataLoader, which would rebuild its containers to pin it, and miss some."""
 

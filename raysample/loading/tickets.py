@@ -1,6 +1,7 @@
 """Turns leases into a ticket for each micro-batch, ahead of the loop."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from raysample._checks import place, whole
@@ -13,6 +14,9 @@ from raysample.batching.windowed import WindowedCourse
 from raysample.loading.planner import Planner
 from raysample.loading.step import Step
 from raysample.plan.lease import Position, Run, expand
+
+_AT_ONCE = 64
+"""Tickets to make in a row. One at a time, each would find the CPU's caches emptied by the batch before it."""
 
 
 class Cursor(NamedTuple):
@@ -90,14 +94,14 @@ class Tickets:
                 for steps, shares in expand(self._course, run, self._hand.rank, self._hand.world_size, first):
                     first = 8 * len(steps)
                     self._expect(shares.rows)
-                    for micro in micro_batches(shares, self._hand):
-                        if micro.part < first_part:
-                            continue
-                        first_part = 0
-                        to_half -= micro.is_last
-                        if to_half < 0 and not asked:
-                            coming, asked = self._planner.lease(self._following(runs[-1]).step), True
-                        yield self._ticket(run, steps[micro.turn], micro)
+                    micros = islice(micro_batches(shares, self._hand), first_part, None)
+                    first_part = 0
+                    while tickets := [self._ticket(run, steps, micro) for micro in islice(micros, _AT_ONCE)]:
+                        for ticket in tickets:
+                            to_half -= not ticket.after.part
+                            if to_half < 0 and not asked:
+                                coming, asked = self._planner.lease(self._following(runs[-1]).step), True
+                            yield ticket
 
     def _within_pass(self, runs: list[Run]) -> list[Run]:
         return [run for run in runs if run.mark.epoch == runs[0].mark.epoch] if self.home else runs
@@ -105,8 +109,8 @@ class Tickets:
     def _following(self, run: Run) -> Position:
         return self.home if self.home and run.after.epoch != run.mark.epoch else run.after
 
-    def _ticket(self, run: Run, number: int, micro: MicroBatch) -> Ticket:
-        epoch = run.mark.epoch
+    def _ticket(self, run: Run, steps: range, micro: MicroBatch) -> Ticket:
+        number, epoch = steps[micro.turn], run.mark.epoch
         ends_run = micro.is_last and number + 1 == run.steps.stop
         if ends_run:
             after = Cursor(self._following(run))

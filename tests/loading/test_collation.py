@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import raysample as rs
 
@@ -89,3 +90,18 @@ def test_a_hugging_face_dataset():
 def test_rows_that_cannot_share_a_batch_are_refused(other, message):
     with pytest.raises(ValueError, match=message):
         only_batch(rs.Mix({"a": pa.table({"x": [1]}), "b": other}), 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_tensor_dataset_is_gathered_into_the_batches_that_torch_would_make(workers):
+    class Reversed(TensorDataset):
+        def __getitem__(self, row):
+            return super().__getitem__(6 - row)
+
+    tensors = torch.arange(42.0).view(2, 3, 7).permute(2, 0, 1), torch.arange(7).to(torch.uint16)
+    for dataset in (TensorDataset(*tensors), Reversed(*tensors)):
+        plan = rs.Plan(dataset, 3)
+        found = list(rs.Loader(plan, num_workers=workers))
+        torch.testing.assert_close(found, list(DataLoader(dataset, batch_sampler=plan.sampler())), check_stride=True)
+        assert type(found[0]) is list
+    assert list(rs.Loader(rs.Plan(TensorDataset(*tensors), 4), collate_fn=len)) == [4, 3]
