@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python jobs/train_lm.py
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 chaos: $(READY)
 	$(BIN)/python -m pytest -m chaos

@@ -120,7 +120,7 @@ def test_odd_but_clear_files(tmp_path, name, content, expected):
         ("a.jsonl", '{"text": "a", "text": "b"}\n', "line 1: the key 'text' is given twice"),
         ("a.jsonl", '{"a": ' * 100_000, "line 1"),
         ("a.json", '[{"text": "a"},\n', "cut short"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999)[:-20], "damaged"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 999, mtime=0)[:-20], "damaged"),
         ("a.parquet", b"PAR1 and no more", "cut short"),
         ("a.parquet", b"PAR1 not really PAR1", "damaged"),
         ("a.txt", bytes(999), "NUL"),

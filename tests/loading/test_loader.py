@@ -183,8 +183,16 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr(conveyor, "_POLL_SECONDS", 0.1)
 
 
+@pytest.fixture
+def no_child_handler():
+    """As in a Ray Train worker. Here, an earlier loader on the main thread has installed torch's."""
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGCHLD, handler)
+
+
 @pytest.mark.parametrize("texts", [Texts(stuck=1), Texts()], ids=["while it reads", "while it hands over"])
-def test_a_killed_subprocess_is_noticed_off_the_main_thread(quick_polls, texts):
+def test_a_killed_subprocess_is_noticed_off_the_main_thread(quick_polls, no_child_handler, texts):
     errors = queue.SimpleQueue()
 
     def run():
