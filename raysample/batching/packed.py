@@ -2,22 +2,28 @@
 
 from bisect import bisect_right
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raysample._arrays import Ints
 from raysample._checks import brief, whole
 from raysample.batching.batch import Batch
+from raysample.batching.copies import copies_in, counting
 from raysample.batching.tokens import checked_window
 from raysample.order.permutation import permute
-from raysample.order.seeds import derive
+from raysample.order.seeds import derive, derive_each
 from raysample.sources.groups import group
 
 MOST_TOKENS = 2**31 - 1
 """In a step, because variable-length attention counts them in int32."""
 
 _TRIES = 8
+_SPARE = 128
+"""Keeping copies apart may cost a window one more packed row for every so many."""
+_ROWS_A_PILE = 80
+"""A pile leaves half a row empty on average, so more piles than one for every so many rows would rarely be kept."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +56,15 @@ class Packed:
             raise ValueError(f"column must be the name of the column that holds the tokens, not {brief(self.column)}")
 
 
+class _Pile(NamedTuple):
+    """Pieces that are packed together."""
+
+    kind: int
+    members: Ints
+    packs: Ints
+    rows: int
+
+
 @dataclass(frozen=True)
 class Packing:
     """A `Grouping`: first-fit decreasing, and then the packed rows in a random order, so many a step."""
@@ -68,45 +83,77 @@ class Packing:
     def capacity(self, size: int | float) -> int | float:
         return size * self.length
 
-    def usable(self, lengths: Ints, size: int | float) -> int:
+    def usable(self, draws: Batch, size: int | float, key: int) -> int:
         """As many as fill whole steps, so that a window does not end in a step of a few rows."""
-        ends, count = np.cumsum(np.maximum(lengths, 1)), len(lengths)
-        packs = self._count(lengths)
+        assert draws.length is not None
+
+        def packs_of(count: int) -> int:
+            return _rows(self._piles(draws.take(slice(count)), int(size), np.zeros(count, np.int64), key))
+
+        ends, count = np.cumsum(np.maximum(draws.length, 1)), len(draws)
+        packs = packs_of(count)
         wanted = packs // int(size) * int(size)
         for _ in range(_TRIES):
             if not wanted or packs <= wanted or count == 1:
                 break
             count = max(1, int(np.searchsorted(ends, int(ends[count - 1]) * wanted // packs, side="right")))
-            packs = self._count(lengths[:count])
+            packs = packs_of(count)
         return count
 
     def group(self, draws: Batch, size: int | float, kinds: Ints, key: int) -> tuple[Batch, Ints]:
         assert draws.length is not None
         documents, offsets, sizes = _pieces(draws.length, self.length)
         rows, places, first = int(size), np.empty_like(documents), 0
-        for number, (_, members) in enumerate(group(kinds[documents])[0]):
-            packs, count = _first_fit(sizes[members], self.length)
-            places[members] = first + permute(np.arange(count), count, derive(key, number))[packs]
-            first += -(-count // rows) * rows
+        for _, piles in groupby(enumerate(self._piles(draws, rows, kinds, key)), lambda each: each[1].kind):
+            for number, pile in piles:
+                places[pile.members] = first + permute(np.arange(pile.rows), pile.rows, derive(key, number))[pile.packs]
+                first += pile.rows
+            first += -first % rows
         order = np.argsort(places, kind="stable")
         pieces = replace(draws.take(documents), length=sizes, offset=offsets, pack=places % rows)
         return pieces.take(order), np.searchsorted(places[order], np.arange(0, first + 1, rows))
 
-    def _count(self, lengths: Ints) -> int:
-        return _first_fit(_pieces(lengths, self.length)[2], self.length)[1]
+    def _piles(self, draws: Batch, rows: int, kinds: Ints, key: int) -> list[_Pile]:
+        """A pile for each kind, or several if it has copies, which are dealt to them in turn.
+
+        How many rows they take does not depend on the order of the draws, which `usable` relies on.
+        """
+        assert draws.length is not None
+        documents, _, sizes = _pieces(draws.length, self.length)
+
+        def packed(turns: Ints | int, most: int) -> list[_Pile]:
+            piles = group((kinds * most + turns)[documents])[0]
+            return [_Pile(pile // most, members, *_first_fit(sizes[members], self.length)) for pile, members in piles]
+
+        whole_kinds, copies = packed(0, 1), copies_in(draws)
+        if copies is None:
+            return whole_kinds
+        wanted = np.ones(kinds.max() + 1, np.int64)
+        np.maximum.at(wanted, kinds[copies.where], copies.total)
+        for pile in whole_kinds:
+            wanted[pile.kind] = min(wanted[pile.kind], -(-pile.rows // rows))
+        turns = (derive_each(derive(key, "piles"), draws.index) >> np.uint64(2)).astype(np.int64)
+        turns[copies.where] += copies.number
+        least = _rows(whole_kinds)
+        most = min(int(wanted.max()), least // _ROWS_A_PILE)
+        while most > 1:
+            piles = packed(turns % np.minimum(wanted, most)[kinds], most)
+            if _rows(piles) <= least + least // _SPARE:
+                return piles
+            most = most * 2 // 3
+        return whole_kinds
+
+
+def _rows(piles: list[_Pile]) -> int:
+    return sum(pile.rows for pile in piles)
 
 
 def _pieces(lengths: Ints, room: int) -> tuple[Ints, Ints, Ints]:
     """The document, the offset and the size of each piece."""
     counts = np.maximum(-(-lengths // room), 1)
     documents = np.repeat(np.arange(len(lengths)), counts)
-    offsets = _counting(counts) * room
+    offsets = counting(counts) * room
     return documents, offsets, np.minimum(lengths[documents] - offsets, room)
-
-
-def _counting(counts: Ints) -> Ints:
-    """`arange` of each count, end to end."""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def _first_fit(sizes: Ints, room: int) -> tuple[Ints, int]:
@@ -136,5 +183,5 @@ def _first_fit(sizes: Ints, room: int) -> tuple[Ints, int]:
         rows += repeats
     _, firsts, eaches, totals = np.array(sorted(runs)).T
     packs = np.empty_like(sizes)
-    packs[np.argsort(sizes, kind="stable")] = np.repeat(firsts, totals) + _counting(totals) // np.repeat(eaches, totals)
+    packs[np.argsort(sizes, kind="stable")] = np.repeat(firsts, totals) + counting(totals) // np.repeat(eaches, totals)
     return packs, rows

@@ -7,11 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raysample._arrays import Array, Ints
+from raysample._arrays import Ints
 from raysample._checks import LARGEST, brief, whole
 from raysample.batching.batch import Batch
+from raysample.batching.copies import Copies, copies_in, counting
 
 LARGEST_WINDOW = 2**24
+
+_SPARE = 20
+"""Keeping copies apart may cost a window one more step for every so many."""
+_ROUNDS = 4
+_TICKS = 2**10
+"""Places among a window's steps are counted in this many parts to a step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +61,7 @@ def amount(name: str, value: Any) -> int | float:
 
 @dataclass(frozen=True)
 class SimilarLengths:
-    """A `Grouping`: from the longest row down, each step takes as many as its first row allows."""
+    """A `Grouping`: from the longest row down, each step takes as many as its longest row allows."""
 
     longest: tuple[str, int, int | float] | None
     """The row that no budget may be below, if there is such a rule."""
@@ -70,8 +77,8 @@ class SimilarLengths:
     def capacity(self, size: int | float) -> int | float:
         return size
 
-    def usable(self, lengths: Array, size: int | float) -> int:
-        return len(lengths)
+    def usable(self, draws: Batch, size: int | float, key: int) -> int:
+        return len(draws)
 
     def group(self, draws: Batch, size: int | float, kinds: Ints, key: int) -> tuple[Batch, Ints]:
         assert draws.length is not None
@@ -79,11 +86,58 @@ class SimilarLengths:
         # Empty rows count as the shortest that is not, or there would be no end to how many fit.
         shortest = draws.length.min(where=draws.length > 0, initial=math.ceil(size))
         fitting = np.clip(size // np.maximum(draws.length[order], shortest), 1, len(order)).astype(np.int64)
-        ends = np.minimum(np.arange(len(order)) + fitting, np.cumsum(np.bincount(kinds))[kinds[order]])
-        cuts = [0]
-        while cuts[-1] < len(order):
-            cuts.append(ends.item(cuts[-1]))
+        kinds = kinds[order]
+        cuts = _cut(fitting, kinds)
+        if copies := copies_in(draws.take(order)):
+            moved, cuts = _apart(copies, fitting, kinds, cuts)
+            order = order[moved]
         # Inside a step the rows go back to their random order, so that no rank always gets the longest.
         steps = np.empty_like(order)
         steps[order] = np.repeat(np.arange(len(cuts) - 1), np.diff(cuts))
-        return draws.take(np.argsort(steps, kind="stable")), np.array(cuts)
+        return draws.take(np.argsort(steps, kind="stable")), cuts
+
+
+def _cut(fitting: Ints, kinds: Ints) -> Ints:
+    """Cuts between steps, given how many rows a step may have that holds each row. `kinds` ascends."""
+    # A step is sized for the longest row that its kind has left, so the budget holds in any order.
+    lift = kinds * len(kinds)
+    fitting = np.minimum.accumulate((fitting + lift)[::-1])[::-1] - lift
+    ends = np.minimum(np.arange(len(kinds)) + fitting, np.cumsum(np.bincount(kinds))[kinds])
+    cuts = [0]
+    while cuts[-1] < len(kinds):
+        cuts.append(ends.item(cuts[-1]))
+    return np.array(cuts)
+
+
+def _apart(copies: Copies, fitting: Ints, kinds: Ints, cuts: Ints) -> tuple[Ints, Ints]:
+    """Another order of the sorted draws, and its cuts: with copies as far apart as the spare steps allow."""
+    steps = len(cuts) - 1
+    reach = min(int(copies.total.max()), steps)
+    while reach > 1:
+        order, moved = np.arange(len(kinds)), cuts
+        # Moving rows moves the cuts, which brings some copies together again.
+        for _ in range(_ROUNDS):
+            order = _spread(copies, order, moved, kinds, reach)
+            moved = _cut(fitting[order], kinds)
+            if len(moved) - 1 > steps + steps // _SPARE:
+                break
+        else:
+            return order, moved
+        reach = reach * 2 // 3
+    return np.arange(len(kinds)), cuts
+
+
+def _spread(copies: Copies, order: Ints, cuts: Ints, kinds: Ints, reach: int) -> Ints:
+    """`order` with the copies of each row a step apart, or evenly over `reach` steps if they are more than that."""
+    sizes = np.diff(cuts)
+    ticks = np.repeat(np.arange(len(sizes)) * _TICKS, sizes) + counting(sizes) * _TICKS // np.repeat(sizes, sizes)
+    places = np.empty_like(order)
+    places[order] = ticks
+    first = ticks[np.searchsorted(kinds, kinds[copies.where])]
+    lead = copies.number * np.minimum(copies.total, reach) * _TICKS // copies.total
+    # Copies give way toward the longer rows, where they pad only themselves. Those of the longest rows cannot.
+    # The lift makes the running minimum start afresh at each row.
+    lift = np.cumsum(copies.number == 0) * (2 * len(sizes) * _TICKS)
+    starts = np.minimum.accumulate((places[copies.where] - lead + lift)[::-1])[::-1] - lift
+    places[copies.where] = np.maximum(starts, first) + lead
+    return order[np.lexsort((places[order], kinds))]

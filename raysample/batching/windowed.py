@@ -34,13 +34,13 @@ class Grouping(Protocol):
     def capacity(self, size: int | float) -> int | float:
         """The lengths that a step of this size can hold, added up."""
 
-    def usable(self, lengths: Array, size: int | float) -> int:
-        """How many of these draws to group, if the rest can wait for the next window."""
+    def usable(self, draws: Batch, size: int | float, key: int) -> int:
+        """How many of these draws to group, if the rest can wait for the next window. `group` gets the same key."""
 
     def group(self, draws: Batch, size: int | float, kinds: Ints, key: int) -> tuple[Batch, Ints]:
         """The draws, step after step, and the cuts between steps, from 0 to the end.
 
-        They come in a random order. Those of different kinds may not share a step.
+        They come in a random order. Those of different kinds may not share a step, and copies of one row should not.
         """
 
 
@@ -103,7 +103,7 @@ class WindowedCourse:
     def shapes(self, mark: Mark, steps: range) -> Iterable[tuple[int, int]]:
         return ((step, 1) for step in steps)
 
-    def _draws(self, mark: Mark) -> Batch:
+    def _draws(self, mark: Mark, key: int) -> Batch:
         """The window's draws, in the plan's order."""
         size, left = mark.tuning.batch, mark.tuning.epoch_length - mark.offset
         draws, lengths = self._next(mark, left, self.most_draws or _USUAL_DRAWS)
@@ -114,7 +114,7 @@ class WindowedCourse:
                 draws, lengths = self._next(mark, left, min(wanted, _MOST_DRAWS))
         if len(draws) == left or self.one_source_per_step:
             return draws
-        return draws.take(slice(self.grouping.usable(lengths, size)))
+        return draws.take(slice(self.grouping.usable(draws, size, key)))
 
     def _next(self, mark: Mark, left: int, most: int) -> tuple[Batch, Array]:
         """The rest of the epoch is cut evenly, because a small last window would be grouped badly."""
@@ -134,8 +134,8 @@ class WindowedCourse:
         for window in tuple(self._recent):
             if window.mark == mark:
                 return window
-        draws = self._draws(mark)
         key = derive(mark.tuning.seed, "window", mark.epoch, mark.offset)
+        draws = self._draws(mark, derive(key, "groups"))
         draws = draws.take(permute(np.arange(len(draws)), len(draws), derive(key, "draws")))
         rows, bounds = self.grouping.group(draws, mark.tuning.batch, self._kinds(draws.source), derive(key, "groups"))
         steps = len(bounds) - 1

@@ -17,7 +17,8 @@ from raysample.sources.fingerprint import digest
 class Mix:
     """Draws from several sources, each within 2 draws of its exact share at every step.
 
-    Every source shows all its rows before it repeats one, and keeps its place from epoch to epoch.
+    Every source shows all its rows before it repeats one, and keeps its place from epoch to epoch. `Tokens` and
+    `Packed` regroup the draws of a window, so under those its passes are in order only at the ends of windows.
 
     Args:
         sources: A source or an order for each name. A bare source is shuffled.
