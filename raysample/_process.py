@@ -1,6 +1,7 @@
 """Where this process stands in its job. Imports neither Ray nor torch: a process that runs under one has loaded it."""
 
 import os
+import pickle
 import sys
 from typing import Any
 
@@ -12,6 +13,16 @@ def train_worker() -> Any:
         return train and train.get_context()
     except (RuntimeError, DeprecationWarning):  # Ray raises the second inside a Tune trial.
         return None
+
+
+def in_ray() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
+
+
+def cloud_pickler() -> Any:
+    """Ray's pickle if it is loaded, or else Python's. In a Ray worker, the driver's script exists by value only."""
+    return sys.modules.get("ray.cloudpickle", pickle)
 
 
 def job_place() -> tuple[int, int]:

@@ -2,25 +2,23 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping
-from operator import attrgetter
-from typing import Any, Protocol, TypeVar
+import multiprocessing
+from collections.abc import Iterator, Mapping
+from itertools import repeat
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader
 
 from raysample._checks import suggestion
 from raysample.batching.tokens import amount
+from raysample.loading.crew import Crew
 from raysample.loading.fetching import Fetcher, Job
-from raysample.loading.parcels import Parcel, Sealed
-
-_T = TypeVar("_T")
+from raysample.loading.parcels import Parcel
+from raysample.loading.sender import Sender, begin
 
 BATCH_SECONDS = 600
 """How long a loader waits for a batch from its subprocesses, unless it is given a `timeout`."""
-_POLL_SECONDS = 5
-"""Off the main thread, where Ray Train runs the loop, torch looks for dead subprocesses only when a wait times out."""
 
 _PASSED_ON = {
     "num_workers",
@@ -71,18 +69,17 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 class TorchConveyor:
     def __init__(self, fetcher: Fetcher, arguments: Mapping[str, Any], seed: int) -> None:
-        self._fetcher, self._arguments = fetcher, {"collate_fn": Parcel, **arguments}
+        self._arguments = dict(arguments)
         # Without a generator of its own, a DataLoader draws its workers' seeds from the trainer's.
         if arguments.get("generator") is None:
             self._arguments["generator"] = torch.Generator().manual_seed(seed)
-        seconds = arguments.get("timeout", BATCH_SECONDS)
+        seconds = self._arguments.pop("timeout", BATCH_SECONDS)
         self._seconds = amount("timeout", seconds) if seconds else math.inf
-        self._has_subprocesses = bool(arguments.get("num_workers"))
-        if self._has_subprocesses:
-            poll = min(self._seconds, _POLL_SECONDS)
-            self._arguments |= {"collate_fn": Sealed, "timeout": poll, "persistent_workers": True}
+        if arguments.get("num_workers"):
+            sender = Sender(fetcher, arguments.get("worker_init_fn"))
+            self._arguments |= {"dataset": sender, "worker_init_fn": begin, "persistent_workers": True}
         else:
-            self._arguments.pop("timeout", None)  # Nothing is waited for.
+            self._arguments |= {"dataset": fetcher, "collate_fn": Parcel}
         self._jobs = _Jobs()
         self._loader: DataLoader[Any] | None = None
         self._build(pin=False)  # torch checks the arguments now, and not at the first batch.
@@ -90,22 +87,24 @@ class TorchConveyor:
     def carry(self, jobs: Iterator[Job], device: torch.device) -> Iterator[Any]:
         self._jobs.current = jobs
         to_gpu = device.type == "cuda"
+        if (loader := self._loader) is None:
+            pin = self._arguments.get("pin_memory", to_gpu) and torch.cuda.is_available()
+            loader = self._loader = self._build(pin)
+            if loader.num_workers:
+                context = loader.multiprocessing_context or multiprocessing.get_context()
+                loader.multiprocessing_context = Crew(context, self._seconds)
+        crew = loader.multiprocessing_context
         # The thread that pins memory takes the current device for its own.
         with torch.cuda.device(device) if to_gpu else contextlib.nullcontext():
-            parcels: Any = None if self._loader is None else _unless_late(iter, self._loader)
-            if parcels is None:
-                # Subprocesses that are slow to finish unwanted batches cannot be asked again, so they are replaced.
-                self._loader = self._build(pin=self._arguments.get("pin_memory", to_gpu) and torch.cuda.is_available())
-                parcels = iter(self._loader)
-        return map(attrgetter("batch"), _awaited(parcels, self._seconds) if self._has_subprocesses else parcels)
+            parcels = map(crew.wait, repeat(next), repeat(crew.wait(iter, loader))) if crew else iter(loader)
+        return map(Parcel.open, parcels)
 
     def close(self) -> None:
         self._loader = None
 
     def _build(self, pin: bool) -> DataLoader[Any]:
         arguments: dict[str, Any] = self._arguments | {"pin_memory": pin}
-        dataset: Any = self._fetcher
-        return DataLoader(dataset, batch_size=None, sampler=self._jobs, **arguments)
+        return DataLoader(batch_size=None, sampler=self._jobs, **arguments)
 
 
 class _Jobs:
@@ -115,25 +114,3 @@ class _Jobs:
 
     def __iter__(self) -> Iterator[Job]:
         return self.current
-
-
-def _awaited(parcels: Iterator[Parcel], seconds: float) -> Iterator[Parcel]:
-    with contextlib.suppress(StopIteration):
-        while True:
-            began = time.monotonic()
-            while (parcel := _unless_late(next, parcels)) is None:
-                if time.monotonic() - began >= seconds:
-                    raise RuntimeError(
-                        f"waited {seconds:g} s for a batch from the DataLoader's subprocesses: "
-                        "check that the dataset and collate_fn return, or pass a longer timeout"
-                    )
-            yield parcel
-
-
-def _unless_late(wait: Callable[[Any], _T], subject: Any) -> _T | None:
-    try:
-        return wait(subject)
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader timed out"):
-            raise
-        return None

@@ -1,6 +1,5 @@
 """Reads a ticket's rows and collates them. This is the dataset of the loader's torch DataLoader."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -91,13 +90,6 @@ class Fetcher:
         batch = self.collation(parts, order)
         return batch if self.packer is None else self.packer(batch, job.rows)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For spawned subprocesses. In a Ray worker, classes of the driver's script exist by value only."""
-        fields = (self.names, self.readers, self.tables, self.collation, self.packer, self.seeds_samples)
-        if (cloudpickle := sys.modules.get("ray.cloudpickle")) and sys.modules["ray"].is_initialized():
-            return _unpickle, (cloudpickle.dumps(fields),)
-        return Fetcher, fields
-
 
 class Shelf:
     """A plan's open sources, in the training process."""
@@ -152,9 +144,3 @@ def _gather(tensors: Sequence[torch.Tensor], rows: Ints) -> list[torch.Tensor]:
 
 def _read(reader: Any, rows: Ints, collation: Collation) -> Any:
     return reader.read_arrow(rows) if collation.takes_arrow and hasattr(reader, "read_arrow") else reader.read(rows)
-
-
-def _unpickle(payload: bytes) -> Fetcher:
-    import pickle
-
-    return Fetcher(*pickle.loads(payload))

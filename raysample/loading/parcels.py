@@ -7,14 +7,19 @@ or not at all, and a longer one goes through shared memory.
 
 import io
 import pickle
+import sys
+import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from raysample._arrays import Array
+from raysample._process import cloud_pickler
 from raysample.loading.transfer import pinned
 
 _LONGEST_MESSAGE = 3840
@@ -29,19 +34,34 @@ class Parcel:
     """Hides a batch from the DataLoader, which would rebuild its containers to pin it, and miss some."""
 
     batch: Any
+    error: Exception | None = None
 
     def pin_memory(self) -> "Parcel":
-        return Parcel(pinned(self.batch))
+        return Parcel(pinned(self.batch), self.error)
+
+    def open(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.batch
+
+
+def failed(error: Exception, where: str) -> Parcel:
+    """The error that is being handled, with its traceback, in a form that another process can raise."""
+    story = f"In {where}:\n{traceback.format_exc()}"
+    error.add_note(story)
+    with suppress(Exception):  # Many exceptions can be pickled and not unpickled.
+        return Parcel(None, pickle.loads(cloud_pickler().dumps(error)))
+    return Parcel(None, RuntimeError(story))
 
 
 class Sealed:
-    """A batch in a subprocess, which arrives as a `Parcel`.
+    """A parcel in a subprocess, which arrives as that parcel.
 
     It is pickled at once: the queue would do that on a thread that drops what it cannot pickle, and tells nobody.
     """
 
-    def __init__(self, batch: Any) -> None:
-        _Pickler(stream := io.BytesIO()).dump(batch)
+    def __init__(self, parcel: Parcel) -> None:
+        _Pickler(stream := io.BytesIO()).dump((parcel.batch, parcel.error))
         self._content: bytes | torch.Tensor
         if stream.tell() <= _LONGEST_MESSAGE:
             self._content = stream.getvalue()
@@ -60,7 +80,17 @@ class _Pickler(ForkingPickler):
                 array = value.numpy()
                 if value.is_contiguous() and array.nbytes <= (_SMALL_SHARED if value.is_shared() else _SMALL):  # type: ignore[no-untyped-call]
                     return _tensor_of, (array,)
+        elif isinstance(value, type | FunctionType) and not _has_name(value):
+            return pickle.loads, (cloud_pickler().dumps(value),)
         return NotImplemented
+
+
+def _has_name(value: Any) -> bool:
+    """Whether pickle can find this class or function. Those of a driver's script are nameless in a Ray worker."""
+    try:
+        return attrgetter(value.__qualname__)(sys.modules[value.__module__]) is value
+    except (AttributeError, KeyError):
+        return False
 
 
 def _tensor_of(array: Array) -> torch.Tensor:
@@ -68,4 +98,4 @@ def _tensor_of(array: Array) -> torch.Tensor:
 
 
 def _opened(content: bytes | torch.Tensor) -> Parcel:
-    return Parcel(pickle.loads(content if isinstance(content, bytes) else content.numpy().data))
+    return Parcel(*pickle.loads(content if isinstance(content, bytes) else content.numpy().data))

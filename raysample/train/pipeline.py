@@ -8,7 +8,6 @@ import pickle
 import queue
 import threading
 import time
-import traceback
 import warnings
 import weakref
 from collections import deque
@@ -30,6 +29,7 @@ from raysample._checks import brief, whole
 from raysample.batching.tokens import amount
 from raysample.loading.conveyor import BATCH_SECONDS
 from raysample.loading.fetching import Fetcher, Job
+from raysample.loading.parcels import Parcel, failed
 from raysample.loading.transfer import pinned
 from raysample.sources.fingerprint import digest
 from raysample.train.mailbox import Mailbox, as_block, parcels_in, read_jobs
@@ -136,10 +136,7 @@ class _Pipeline:
                 number, parcel = self._next_arrival()
                 if number >= awaited[0]:
                     arrived[number] = parcel
-            batch, error = pickle.loads(arrived.pop(awaited.popleft()))
-            if error is not None:
-                raise error
-            yield batch
+            yield pickle.loads(arrived.pop(awaited.popleft())).open()
 
     def _next_arrival(self) -> tuple[int, Any]:
         began = served = time.monotonic()
@@ -189,9 +186,9 @@ def _make_batches(block: Any, kit: _Kit) -> Iterator[Any]:
     for number, job in parcels_in(block):
         kit.mailbox.note.remote(1)
         try:
-            parcel = _dumps((_fetcher_of(kit)[pickle.loads(job)], None))
+            parcel = _dumps(Parcel(_fetcher_of(kit)[pickle.loads(job)]))
         except Exception as error:  # It waits its turn: the batches before it are good.
-            parcel = _error_parcel(error)
+            parcel = _dumps(failed(error, "the map_batches pipeline"))
         kit.mailbox.note.remote(-1)
         yield as_block(number, parcel)
 
@@ -206,16 +203,6 @@ class _Maker:
 @lru_cache(maxsize=4)
 def _fetcher_of(kit: _Kit) -> Any:
     return pickle.loads(ray.get(kit.fetcher, timeout=BATCH_SECONDS))
-
-
-def _error_parcel(error: Exception) -> bytes:
-    story = f"In the map_batches pipeline:\n{traceback.format_exc()}"
-    error.add_note(story)
-    with suppress(Exception):
-        parcel = _dumps((None, error))
-        pickle.loads(parcel)  # Many exceptions can be pickled and not unpickled.
-        return parcel
-    return pickle.dumps((None, RuntimeError(story)))
 
 
 def _collect(dataset: Any, arrivals: "queue.SimpleQueue[tuple[int, Any] | BaseException]") -> None:

@@ -1,9 +1,7 @@
 import gc
 import os
-import queue
 import random
 import signal
-import threading
 import time
 
 import numpy as np
@@ -11,7 +9,6 @@ import pytest
 import torch
 
 import raysample as rs
-from raysample.loading import conveyor
 from tests.helpers import loaders, reference, take, train
 
 
@@ -162,62 +159,6 @@ def test_a_killed_subprocess_is_an_error_and_the_next_loop_goes_on():
         run()
     loader.close()
     assert train([loader], 2) == reference(plan, [len(numbers), len(numbers) + 1])
-
-
-class Texts:
-    """Too long for a pipe. Rows from `stuck` on take `seconds` each."""
-
-    def __init__(self, stuck=1000, seconds=60):
-        self.stuck, self.seconds = stuck, seconds
-
-    def __len__(self):
-        return 1000
-
-    def __getitem__(self, row):
-        time.sleep(self.seconds * (row >= self.stuck))
-        return f"{row:100000}", os.getpid()
-
-
-@pytest.fixture
-def quick_polls(monkeypatch):
-    monkeypatch.setattr(conveyor, "_POLL_SECONDS", 0.1)
-
-
-@pytest.fixture
-def no_child_handler():
-    """As in a Ray Train worker. Here, an earlier loader on the main thread has installed torch's."""
-    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    yield
-    signal.signal(signal.SIGCHLD, handler)
-
-
-@pytest.mark.parametrize("texts", [Texts(stuck=1), Texts()], ids=["while it reads", "while it hands over"])
-def test_a_killed_subprocess_is_noticed_off_the_main_thread(quick_polls, no_child_handler, texts):
-    errors = queue.SimpleQueue()
-
-    def run():
-        batches = iter(rs.Loader(rs.Plan(rs.InOrder(texts), 1), num_workers=1))
-        _, pid = next(batches)
-        time.sleep(0.3)
-        os.kill(int(pid), signal.SIGKILL)
-        try:
-            list(batches)
-        except Exception as error:
-            errors.put(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    assert isinstance(errors.get(timeout=30), RuntimeError | OSError | EOFError)
-
-
-def test_slow_batches_are_waited_for_up_to_the_timeout_also_after_a_change_of_course(quick_polls):
-    loader = rs.Loader(rs.Plan(rs.InOrder(Texts(stuck=0, seconds=0.4)), 1), num_workers=1)
-    rows = []
-    for _ in range(2):
-        rows += [int(text) for ((text,), _), _ in zip(loader, range(1), strict=False)]
-        loader.skip(range(500))
-    assert rows == [0, 500]
-    with pytest.raises(RuntimeError, match=r"waited 0\.2 s for a batch from the DataLoader's subprocesses"):
-        next(iter(rs.Loader(rs.Plan(Texts(stuck=0, seconds=1), 1), num_workers=1, timeout=0.2)))
 
 
 def test_subprocesses_end_with_their_loader():

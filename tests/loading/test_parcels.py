@@ -9,7 +9,7 @@ import torch
 
 import raysample as rs
 from raysample.loading.fetching import Job
-from raysample.loading.parcels import Sealed
+from raysample.loading.parcels import Parcel, Sealed
 
 
 def tensors(_):
@@ -42,7 +42,7 @@ def test_every_kind_of_tensor_arrives_as_it_left():
 
 def test_no_message_is_longer_than_the_kernel_writes_in_one_piece():
     for length in [*range(3800, 3850), 10**6]:
-        message = ForkingPickler.dumps((2**62, Sealed("x" * length)))
+        message = ForkingPickler.dumps((2**62, Sealed(Parcel("x" * length))))
         assert len(message) + 4 <= max(select.PIPE_BUF, 4096)
         assert pickle.loads(message)[1].batch == "x" * length
 
