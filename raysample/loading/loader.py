@@ -211,7 +211,7 @@ class Loader:
 
     def load(self, directory: str | os.PathLike[str], *, key: str | None = None) -> None:
         """Go on from the state that `save` wrote into a folder."""
-        path = Path(directory, states.file_name(key or self._key))
+        path = states.local_path(directory, key or self._key)
         if not path.is_file():
             raise ValueError(f"there is no state at {path}: save one with loader.save(), under the same key")
         with path.open("rb") as stream:
@@ -265,7 +265,10 @@ class Loader:
                 return
             yield batch
             if self._loop is not loop:
-                raise RuntimeError("another loop over this loader began inside this one: give it a loader of its own")
+                raise RuntimeError(
+                    "another loop over this loader or its shard began inside this one: "
+                    "give that one a loader of its own, with resume=False"
+                )
         if self._due == epoch:
             self._due += 1
 

@@ -73,9 +73,17 @@ def file_name(key: str) -> str:
     return f"raysample-{quote(key, safe='')}.json"
 
 
+def local_path(directory: str | os.PathLike[str], key: str) -> Path:
+    if "://" in os.fspath(directory):
+        raise ValueError(
+            "a state's folder must be a local one, not a URI: use the checkpoint's own folder, which Ray uploads"
+        )
+    return Path(directory, file_name(key))
+
+
 def write_file(directory: str | os.PathLike[str], key: str, state: Mapping[str, Any]) -> Path:
     """Write in one piece, so that ranks may share a folder and a crash leaves no half of a file."""
-    path = Path(directory, file_name(key))
+    path = local_path(directory, key)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

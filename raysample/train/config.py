@@ -60,7 +60,8 @@ class DataConfig(ray.train.DataConfig):
             others, world_size, worker_handles, worker_node_ids, **arguments
         )
         group = Group(self._job, time.time_ns(), world_size)
-        for key in datasets.keys() - others.keys():
+        keys = tuple(key for key in datasets if key not in others)
+        for key in keys:
             plan = datasets[key]
             if plan._has_history:
                 raise ValueError(
@@ -70,7 +71,7 @@ class DataConfig(ray.train.DataConfig):
             outline, sealed = plan._outline, pickle.dumps(plan._outline.rules)
             for rank, shard in enumerate(shards):
                 shard[key] = Shard(
-                    self._coordinator, key, group, rank, outline.sources, outline.course, sealed, self._seconds
+                    self._coordinator, key, keys, group, rank, outline.sources, outline.course, sealed, self._seconds
                 )
         return shards
 

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,12 @@ from raysample.loading.fetching import Fetcher
 from raysample.loading.loader import Loader, Supply
 from raysample.loading.step import Step
 from raysample.loading.tickets import Cursor
+from raysample.plan.changes import Request
 from raysample.plan.differences import NO_STATE
 from raysample.plan.state import State, file_name
 from raysample.sources.recipe import open_sources
 from raysample.sources.source import Reader, Source
-from raysample.train.checkpoints import read_state
+from raysample.train.checkpoints import SavedStates
 from raysample.train.coordinator import Papers, Seat
 from raysample.train.desk import Group
 from raysample.train.link import Link, RemotePlanner
@@ -39,6 +41,7 @@ class Shard:
         self,
         coordinator: Any,
         key: str,
+        keys: tuple[str, ...],
         group: Group,
         rank: int,
         sources: Mapping[str, Source],
@@ -48,21 +51,24 @@ class Shard:
     ) -> None:
         self._coordinator, self._key, self._group, self._rank = coordinator, key, group, rank
         self._sources, self._course, self._sealed_rules, self._seconds = sources, course, sealed_rules, seconds
+        self._keys = keys
+        """Of all the trainer's plans."""
         self._opened: tuple[Link, dict[str, Reader]] | None = None
         self._resuming: ShardLoader | None = None
-        """The loader that knows where training stands: the last to be made, or to begin a loop."""
+        """The loader that knows where training stands: the first to be made, or the last to yield or load a state."""
         self._latest: ShardLoader | None = None
+        """The loader that yielded last."""
         self._styled: tuple[Any, ShardLoader] | None = None
 
     def loader(self, **arguments: Any) -> Loader:
         """A loader of this worker's batches. It takes `Loader`'s arguments, but for the plan.
 
-        With `resume=True` the first one goes on from the checkpoint, and a later one from where the last one stands.
+        With `resume=True` the first one goes on from the checkpoint, and all share one position from then on.
 
         With `map_batches`, a function or a class as Ray Data's `map_batches` takes, each micro-batch goes through that
         on the cluster's free CPUs. It may also be a dict of that method's arguments, such as `fn` and `num_cpus`.
         """
-        return self._adopt(ShardLoader(self, None, **arguments))
+        return self._new_loader(None, arguments)
 
     def iter_torch_batches(
         self, *, dtypes: Any = None, device: Any = "auto", collate_fn: Any = None, **arguments: Any
@@ -73,6 +79,8 @@ class Shard:
 
     def iter_batches(self, *, batch_format: str | None = "default", **arguments: Any) -> Iterable[Any]:
         """As Ray's: the rest of this epoch, as dicts of numpy arrays, or as "pandas" or "pyarrow" tables."""
+        if arguments.get("collate_fn"):
+            raise ValueError("iter_batches takes no collate_fn: use iter_torch_batches, or loader")
         return self._in_style(RayStyle.for_format(batch_format), device="cpu", **arguments)
 
     @property
@@ -93,27 +101,37 @@ class Shard:
         return f"Shard({self._key!r}, rank={self._rank}, world_size={self._group.size})"
 
     def _current(self) -> Loader:
-        return self._latest or self.loader()
+        try:
+            return self._latest or self.loader()
+        except ValueError as error:
+            if "accept=" not in str(error):
+                raise
+            raise ValueError(f"{error}. Here, call shard.loader(accept=...) once before the loop") from None
 
-    def _adopt(self, loader: "ShardLoader") -> "ShardLoader":
+    def _new_loader(self, style: RayStyle | None, arguments: Mapping[str, Any]) -> "ShardLoader":
+        loader = ShardLoader(self, style, **arguments)
+        if self._latest is None or (loader._resumes and loader._leader() is loader):
+            self._adopt(loader)
+        return loader
+
+    def _adopt(self, loader: "ShardLoader") -> None:
         self._latest = loader
         if loader._resumes:
             self._resuming = loader
-        return loader
 
     def _in_style(self, style: RayStyle, **arguments: Any) -> Iterable[Any]:
         """Ray's loops call for an iterator every epoch, so the loader is kept while the arguments stay the same."""
         ours = loader_arguments(arguments)
-        if self._styled is None or self._styled[0] != (style, ours) or self._styled[1] is not self._latest:
-            self._styled = (style, ours), self._adopt(ShardLoader(self, style, **ours))
+        if self._styled is None or self._styled[0] != (style, ours) or self._styled[1]._is_left_behind():
+            self._styled = (style, ours), self._new_loader(style, ours)
         loader = self._styled[1]
         if arguments.keys() & {"batch_size", "drop_last"}:
-            require_plans_batch(arguments, loader.plan, loader._cursor.position.step, loader._hand.world_size)
+            require_plans_batch(arguments, loader.plan, loader._leader()._cursor.position.step, loader._hand.world_size)
         return loader
 
     def _supply(self, resumes: bool, accept: tuple[str, ...]) -> tuple[Supply, ValueError | None]:
         """Open the plan for a new loader. Also returns why it cannot start, unless it is given a state."""
-        checkpoint = _opening_checkpoint()
+        saved = _opening_states(self._keys)
         if self._opened is None:
             readers, fingerprints = open_sources(self._sources)
             filesystem, folder = _ray_internals.run_storage()
@@ -126,10 +144,14 @@ class Shard:
         planner = RemotePlanner(link, self._sources, branch, step, reports=resumes)
         obstacle = None
         if resumes and not last:
-            state = checkpoint and read_state(checkpoint.filesystem, checkpoint.path, self._key)
-            if checkpoint and state is None and NO_STATE not in accept:
+            if saved and saved.is_gone:
+                raise RuntimeError(
+                    f"the checkpoint {saved.folder} is not there: all workers must be able to reach the run's storage"
+                )
+            state = saved and saved.get(self._key)
+            if saved and state is None and NO_STATE not in accept:
                 obstacle = ValueError(
-                    f"the checkpoint {checkpoint.path} has no {file_name(self._key)}, so there is no telling "
+                    f"the checkpoint {saved.folder} has no {file_name(self._key)}, so there is no telling "
                     f"which rows of {self._key!r} the model has seen. Call loader.save(directory) beside the model. "
                     f"To go on now, pass accept={NO_STATE!r} to start this data at step 0, or resume=False if it is "
                     "for evaluation, or call load_state_dict before the loop"
@@ -140,17 +162,28 @@ class Shard:
 
 
 class ShardLoader(Loader):
-    """A `Loader` whose steps come from the coordinator."""
+    """A `Loader` whose steps come from the coordinator.
+
+    A shard's resuming loaders have one position. The one that moved it last holds it, and answers for the others.
+    """
 
     def __init__(self, shard: Shard, style: RayStyle | None, map_batches: Any = None, **arguments: Any) -> None:
         self._shard, self._style = weakref.proxy(shard), style
         self._map_batches = None if map_batches is None else MapBatches.of(map_batches)
         super().__init__(shard, **arguments)  # type: ignore[arg-type]
 
+    def __bool__(self) -> bool:
+        """Left to `len`, this would ask the coordinator, and be false in an epoch that is skipped."""
+        return True
+
     def load_state_dict(self, state: Mapping[str, Any], *, accept: str | Iterable[str] = ()) -> None:
         State.from_dict(state)  # None would mean "from step 0" to the coordinator.
         super().load_state_dict(state, accept=accept)
         self._obstacle = None
+        self._shard._adopt(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        Loader.set_epoch(self._leader(), epoch)
 
     def _open(self, plan: Any) -> Supply:
         supply, self._obstacle = plan._supply(self._resumes, self._accept)
@@ -173,16 +206,43 @@ class ShardLoader(Loader):
         return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
 
     def _rest_of_epoch(self) -> Iterator[Any]:
-        self._shard._adopt(self)
-        return super()._rest_of_epoch()
+        start = self._next_start()
+        if (leader := self._leader()) is not self:
+            self._cursor, self._due, self._yields = start, leader._due, None
+            self._feed.discard()
+            leader._loop = None
+        shard = self._shard
+        shard._adopt(self)
+        try:
+            for batch in super()._rest_of_epoch():
+                shard._adopt(self)
+                yield batch
+        finally:
+            with suppress(ReferenceError):  # The shard has gone first.
+                if not self._resumes and shard._latest is self:
+                    shard._latest = shard._resuming or self
+
+    def _change(self, request: Request, timeout: float) -> int:
+        self._yields = None
+        return Loader._change(self._leader(), request, timeout)
+
+    def _leader(self) -> "ShardLoader":
+        last: ShardLoader | None = self._shard._resuming
+        return last if last and self._resumes and not self._is_left_behind() else self
+
+    def _is_left_behind(self) -> bool:
+        """Whether another loader has loaded a state since, and so follows another history."""
+        last = self._shard._resuming
+        return bool(last and self._resumes and last._remote.branch != self._remote.branch)
 
     def _next_start(self) -> Cursor:
         if self._obstacle:
             raise self._obstacle
-        return super()._next_start()
+        return Loader._next_start(self._leader())
 
 
 @cache
-def _opening_checkpoint() -> Any:
+def _opening_states(keys: tuple[str, ...]) -> SavedStates | None:
     """Read once for all shards: later, Ray's answer depends on whether this rank has reported a checkpoint."""
-    return ray.train.get_checkpoint()
+    checkpoint: Any = ray.train.get_checkpoint()
+    return SavedStates(checkpoint.filesystem, checkpoint.path, keys) if checkpoint else None

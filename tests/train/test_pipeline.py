@@ -45,6 +45,9 @@ class Piped(ShardLoader):
     def __init__(self, plan, **arguments):
         super().__init__(plan, None, **arguments)
 
+    def _leader(self):
+        return self
+
 
 def train_loop(config):
     rank, seen = ray.train.get_context().get_world_rank(), []

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import tempfile
 import time
 from collections import defaultdict
@@ -20,6 +21,7 @@ from ray.train import Checkpoint, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, prepare_data_loader
 
 import raysample as rs
+from raysample.train.checkpoints import SavedStates
 from raysample.train.coordinator import NAMESPACE
 from tests.helpers import pairs, reference
 
@@ -86,6 +88,7 @@ def test_workers_receive_the_plans_rows_on_one_two_and_three_workers(cluster, tm
 
     def checkpoint_of_other_plans():
         seen = {"other": refusal(ray.train.get_dataset_shard("train").loader)}
+        seen["epoch"] = refusal(lambda: ray.train.get_dataset_shard("train").epoch)
         seen["missing"] = refusal(lambda: list(ray.train.get_dataset_shard("new").loader()))
         loader = ray.train.get_dataset_shard("new").loader(accept="no_state")
         return seen, [loader.step.number for _ in loader]
@@ -93,6 +96,7 @@ def test_workers_receive_the_plans_rows_on_one_two_and_three_workers(cluster, tm
     datasets = {"train": rs.Plan(rs.Mix({"ray": range(17)}), 7), "new": rs.Plan(range(4), 2)}
     ((seen, steps),) = fit(checkpoint_of_other_plans, datasets, 1, tmp_path)
     assert f"'seed': {SEED} in the state, 0 now" in seen["other"]
+    assert "call shard.loader(accept=...) once" in seen["epoch"]
     assert "has no raysample-new.json" in seen["missing"]
     assert "accept='no_state'" in seen["missing"]
     assert steps == [0, 1]
@@ -102,6 +106,26 @@ def refusal(attempt):
     with pytest.raises(ValueError, match=r".") as caught:
         attempt()
     return str(caught.value)
+
+
+def several_loaders(shard):
+    """Each step's rows, and where each way of asking says that training then stands."""
+    early, steps = shard.loader(), {}
+    for _ in shard.iter_batches():
+        number = shard.step.number
+        if number == 1:
+            assert len(list(shard.iter_batches(resume=False))) == len(shard.loader()) == 10
+        if number in (2, 4):
+            assert (early if number == 4 else shard.loader()).set_weights({"a": number, "b": 1}) == number + 1
+        with tempfile.TemporaryDirectory() as folder:
+            states = [json.loads(shard.save(folder).read_text()), early.state_dict(), shard.loader().state_dict()]
+        assert [state["step"] for state in states] == [shard.step.number + 1] * 3 == [number + 1] * 3
+        steps[number] = pairs(shard.step)
+        if number == 6:
+            break
+    for _ in early:
+        steps[early.step.number] = pairs(early.step)
+    return steps
 
 
 def in_rays_style():
@@ -125,6 +149,9 @@ def in_rays_style():
     with tempfile.TemporaryDirectory() as folder:
         seen["saved"] = (path := shard.save(folder)).name, json.loads(path.read_text())["step"]
 
+    seen["refusals"]["collate_fn"] = refusal(lambda: shard.iter_batches(collate_fn=len))
+    seen["one position"] = several_loaders(ray.train.get_dataset_shard("mix"))
+
     loader = ray.train.get_dataset_shard("alone").loader()
     seen["device"] = loader.device.type
     for arguments in ({}, {"add_dist_sampler": False}):
@@ -146,8 +173,10 @@ def test_loops_written_for_ray_data_and_ranks_that_disagree(cluster, tmp_path):
         return int(os.environ["RANK"])
 
     table, alone = rs.Plan(pa.table({"id": range(8)}), 4), rs.Plan(range(400), 2)
+    mix = rs.Mix({name: pa.table({"id": range(20)}) for name in "ab"})
     datasets = {
         "table": table,
+        "mix": rs.Plan(mix, 4),
         "alone": alone,
         "plain": ray.data.range(6).materialize(),
         "lengths": rs.Plan(rs.Recipe(lambda: range(5 + rank()), length=5), 2),
@@ -162,6 +191,9 @@ def test_loops_written_for_ray_data_and_ranks_that_disagree(cluster, tmp_path):
         assert {step: left[step] + right[step] for step in left} == expected
     assert first["saved"] == ("raysample-table.json", 14)
     assert first["made later"] == (6, 2, 7)
+    changed = rs.Plan(mix, 4, schedule=[rs.Change(at + 1, weights={"a": at, "b": 1}) for at in (2, 4)])
+    shared = {step: rows + second["one position"][step] for step, rows in first["one position"].items()}
+    assert shared == reference(changed, range(10))
     assert first["device"] == ("cuda" if torch.cuda.is_available() else "cpu")
     assert first["alone"] == [batch[:1] for batch in reference(alone, range(400)).values()]
     assert sorted(first["plain"] + second["plain"]) == list(range(6))
@@ -169,10 +201,24 @@ def test_loops_written_for_ray_data_and_ranks_that_disagree(cluster, tmp_path):
     refusals = first["refusals"] | second["refusals"]
     assert "batch_size=4 on each of 2 workers conflicts with the plan's global batch of 4" in refusals.pop("batch_size")
     assert "set it on the Plan" in refusals.pop("drop_last")
+    assert "takes no collate_fn" in refusals.pop("collate_fn")
     assert "local shuffle" in refusals.pop("local_shuffle_buffer_size")
     assert "length=5, but built 6" in refusals.pop("lengths")
     assert "the ranks hold different data" in refusals.pop("contents")
     assert ["use it as it is" in message for message in refusals.values()] == [True, True]
+
+
+def test_states_outlast_their_checkpoint_and_a_missing_one_is_told_from_an_empty_one(tmp_path):
+    loader, folder = rs.Loader(rs.Plan(range(9), 2)), tmp_path / "checkpoint"
+    loader.save(folder, key="late")
+    saved = SavedStates(pa.fs.LocalFileSystem(), str(folder), ["late", "new"])
+    assert not SavedStates(pa.fs.LocalFileSystem(), str(folder), ["new"]).is_gone
+    shutil.rmtree(folder)
+    assert (saved.get("late"), saved.get("new"), saved.is_gone) == (loader.state_dict(), None, False)
+    assert SavedStates(pa.fs.LocalFileSystem(), str(folder), ["late"]).is_gone
+    for method in (loader.save, loader.load):
+        with pytest.raises(ValueError, match="not a URI"):
+            method("s3://bucket/checkpoint")
 
 
 def test_a_shard_can_read_no_seed_and_no_weight(cluster):
