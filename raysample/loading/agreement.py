@@ -21,8 +21,7 @@ def agreed(request: Request, step: int, seconds: float) -> Request:
     if not (dist.is_available() and dist.is_initialized()):
         return request
     rank, size, limit = dist.get_rank(), dist.get_world_size(), timedelta(seconds=seconds)
-    world: Any = dist.group.WORLD
-    ballot = _next_ballot(world.get_group_store(), rank)
+    ballot = _next_ballot(dist.distributed_c10d._get_default_store(), rank)  # torch 2.6 has no public way to it.
     if rank == 0:
         ballot.set("request", pickle.dumps(request))
     ballot.append("votes", f"{rank}:{step} ")

@@ -53,10 +53,10 @@ class Crew(BaseContext):
 
     def end_if_late(self) -> None:
         if time.monotonic() > self._deadline:
-            self._is_late = True
-            for process in self._processes:
-                if process.pid:
-                    process.kill()
+            living = [process for process in self._processes if process.is_alive()]
+            self._is_late |= len(living) == len(self._processes)  # If not, a death is the cause, and torch says so.
+            for process in living:
+                process.kill()
 
 
 class _Flag:

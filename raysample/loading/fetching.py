@@ -139,7 +139,10 @@ def _by_source(rows: Batch, sources: int) -> tuple[list[tuple[int, Any]], Ints |
 def _gather(tensors: Sequence[torch.Tensor], rows: Ints) -> list[torch.Tensor]:
     """The batch that `default_collate` makes of a `TensorDataset`'s rows, without a tensor for each row."""
     index = torch.from_numpy(rows.copy())
-    return [tensor[index] for tensor in tensors]
+    try:
+        return [tensor[index] for tensor in tensors]
+    except RuntimeError:  # Not every torch can index every dtype.
+        return [torch.stack([tensor[row] for row in rows.tolist()]) for tensor in tensors]
 
 
 def _read(reader: Any, rows: Ints, collation: Collation) -> Any:

@@ -60,7 +60,7 @@ def _export(numbers: Mapping[str, Ints], held: list[Any], steps: range, tasks: i
             if batch.offset is not None:
                 columns |= {"pack": batch.pack, "offset": batch.offset, "length": batch.length}
             if samples:
-                table = _samples(readers, batch)
+                table = _samples(readers, batch, plan.names)
                 for name, column in zip(table.column_names, table.columns, strict=True):
                     free = name
                     while free in columns or (free != name and free in table.column_names):
@@ -82,10 +82,19 @@ def _chunks(plan: Plan, steps: range) -> Iterator[tuple[Ints, Batch]]:
             waiting, rows = {}, 0
 
 
-def _samples(readers: list[Reader], batch: Batch) -> Any:
+def _samples(readers: list[Reader], batch: Batch, names: tuple[str, ...]) -> Any:
     groups, order = group(batch.source)
     tables = [_table(readers[source], batch.index[where]) for source, where in groups]
-    return tables[0] if len(tables) == 1 else _ray_internals.take_rows(_ray_internals.concat_blocks(tables), order)
+    if len(tables) == 1:
+        return tables[0]
+    try:
+        table = _ray_internals.concat_blocks(tables)
+    except Exception as error:
+        raise ValueError(
+            f"the sources {brief([names[source] for source, _ in groups])} have columns of one name and different "
+            f"types ({error.__cause__ or error}): rename one, or pass samples=False"
+        ) from error
+    return _ray_internals.take_rows(table, order)
 
 
 def _table(reader: Reader, rows: Ints) -> Any:

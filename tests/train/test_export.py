@@ -63,3 +63,9 @@ def test_nothing_runs_before_the_dataset_is_used(cluster, tmp_path):
 def test_other_steps_than_a_rising_range_are_refused(steps):
     with pytest.raises(ValueError, match="step"):
         rs.to_dataset(rs.Plan(range(9), 3), steps)
+
+
+def test_sources_whose_columns_clash_are_named(cluster):
+    plan = rs.Plan(rs.Mix({"words": ["a", "b"], "numbers": [1, 2]}), 4)
+    with pytest.raises(Exception, match=r"sources \['words', 'numbers'\] have columns .* samples=False"):
+        rs.to_dataset(plan, range(1)).take_all()
