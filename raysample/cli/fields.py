@@ -11,6 +11,8 @@ from raysample._checks import brief, suggestion
 
 _NUMBER = re.compile(r"[-+]?(\d{1,40}\.?\d{0,40}|\.\d{1,40})(e[-+]?\d{1,2})?", re.IGNORECASE)
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_FOR_PYTHON_NAMES = {"budget": "tokens", "data": "source", "paths": "path"}
+"""The keys that stand for arguments with another name in Python."""
 
 
 class _PlacedError(ValueError):
@@ -54,7 +56,9 @@ class Field:
         for spelt, field in self.named().items():
             key = spelt.strip().lower().replace("-", "_")
             if key not in readers:
-                field.refuse(f"unknown key{suggestion(key, readers)}; here the keys are {', '.join(readers)}")
+                meant = _FOR_PYTHON_NAMES.get(key)
+                hint = suggestion(meant if meant in readers else key, readers)
+                field.refuse(f"unknown key{hint}; here the keys are {', '.join(readers)}")
             if key in found:
                 field.refuse(f"{key!r} is given twice: keep one")
             if field.value is not None:

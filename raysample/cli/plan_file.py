@@ -46,6 +46,7 @@ _FILES = {
     "encoding": Field.text,
     "split": Field.word,
     "header": lambda field: field.number() if field.is_number() else field.texts(),
+    "delimiter": Field.text,
     "max_bytes": Field.number,
 }
 _SOURCE = {**_FILES, "parquet": Field.text, "length": Field.number, "order": Field.itself}

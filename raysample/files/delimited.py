@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raysample._checks import brief
 from raysample.files.decoding import require_room
-from raysample.files.header import Record, find_header, is_blank
+from raysample.files.header import Header, Record, find_header, is_blank, is_plain_header, is_spaced, is_title
 from raysample.files.sheet import Sheet, column_names, require_few_columns
 
 _DELIMITERS = ",\t;|"
@@ -22,21 +22,35 @@ _SAMPLE_RECORDS = 200
 
 
 def read_delimited(
-    text: str, usual: str, header: int | Sequence[str] | None, wanted: Collection[str], most_cells: int
+    text: str,
+    usual: str,
+    *,
+    delimiter: str | None,
+    header: int | Sequence[str] | None,
+    wanted: Collection[str],
+    most_cells: int,
 ) -> Sheet:
     """Every cell as text, or null if it is empty. `usual` is the delimiter that the file's extension promises."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
     declared = _DECLARED.match(text)
     if declared:
         text = text[declared.end() :]
-    delimiter = declared[1] if declared else _delimiter(text[:_SAMPLE_CHARACTERS], usual)
+    sample = text[:_SAMPLE_CHARACTERS]
+    doubts: list[str] = []
+    delimiter = delimiter or (declared[1] if declared else None)
+    if delimiter is None:
+        delimiter, doubts = _delimiter(sample, usual, header, wanted)
     require_room(text.count(delimiter), most_cells)
-    records = _all_records(text, delimiter)[bool(declared) :]
+    # Only the header can tell a space after each delimiter from one that belongs to the text.
+    sampled = _sampled(sample, delimiter)
+    top = _top(sampled, header, wanted)
+    records = _all_records(text, delimiter, has_spaces=top is not None and is_spaced(sampled[top]))[bool(declared) :]
     if all(map(is_blank, records)):
         return Sheet(pa.table({}), len(records))
     if header is None or isinstance(header, int):
-        first = find_header(records[:_SAMPLE_RECORDS], wanted) if header is None else _at_line(records, header)
+        first, doubt = _header(records, header, wanted)
         above, titles, records = records[:first], records[first].cells, records[first + 1 :]
+        doubts += [doubt] if doubt else []
     else:
         above, titles = [], list(header)
     rows = [record for record in records if not is_blank(record)]
@@ -47,7 +61,8 @@ def read_delimited(
         if len(cells) < needed or any(cell.strip() for cell in cells[len(titles) :]):
             raise ValueError(
                 f"line {line:,} has {len(cells)} fields, and the header {brief(titles)} has {needed}: "
-                f"quote any value that holds a {delimiter!r} or a line break, and see that the file is whole"
+                f"quote any value that holds a {delimiter!r} or a line break, and see that the file is whole; "
+                "or give the right `delimiter` or `header`"
             )
     columns = []
     for number, title in enumerate(titles):
@@ -56,9 +71,8 @@ def read_delimited(
             columns.append((title if title.strip() else f"column {number + 1}", pa.array(column, pa.string())))
     table = pa.table([array for _, array in columns], column_names([title for title, _ in columns]))
     lines = [line for line, _ in rows]
-    return Sheet(
-        table, len(records) - len(rows), _remarks(above, titles, rows), lines, has_decimal_commas=delimiter == ";"
-    )
+    notes = doubts + _remarks(above, titles, rows)
+    return Sheet(table, len(records) - len(rows), notes, lines, has_decimal_commas=delimiter == ";")
 
 
 def _remarks(above: list[Record], header: list[str], rows: list[Record]) -> list[str]:
@@ -74,35 +88,78 @@ def _remarks(above: list[Record], header: list[str], rows: list[Record]) -> list
     return notes
 
 
-def _at_line(records: list[Record], line: int) -> int:
+def _header(records: list[Record], line: int | None, wanted: Collection[str]) -> Header:
+    if line is None:
+        return find_header(records[:_SAMPLE_RECORDS], wanted)
     for number, record in enumerate(records):
         if record.line == line and not is_blank(record):
-            return number
+            return Header(number)
     raise ValueError(f"the header is said to be in line {line:,}, but no row begins there")
 
 
-def _delimiter(sample: str, usual: str) -> str:
-    """The one that cuts most rows into the same number of fields. Where another is no better, the usual one."""
-
-    def merit(delimiter: str) -> tuple[float, int]:
-        widths: Counter[int] = Counter()
-        # Lenient about quotes, since the sample may end inside some, and the delimiter may be the wrong one.
-        reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
-        with suppress(csv.Error):
-            widths.update(len(cells) for cells in islice(reader, _SAMPLE_RECORDS) if "".join(cells).strip())
-        width, count = max(widths.items(), key=lambda item: (item[0] > 1, item[1], item[0]), default=(1, 0))
-        if width == 1 or 2 * count < widths.total() + (delimiter != usual):
-            return 0, 0
-        return count / widths.total(), width
-
-    return max(sorted(_DELIMITERS, key=lambda delimiter: delimiter != usual), key=merit)
+def _top(records: list[Record], header: int | Sequence[str] | None, wanted: Collection[str]) -> int | None:
+    """Where the table begins in a sample, if that can be told: at its header, or else at its first row."""
+    with suppress(ValueError):
+        if header is None or isinstance(header, int):
+            return _header(records, header, wanted).position
+    return next((number for number, record in enumerate(records) if not is_blank(record)), None)
 
 
-def _all_records(text: str, delimiter: str) -> list[Record]:
+def _sampled(sample: str, delimiter: str, *, has_spaces: bool = False) -> list[Record]:
+    """Lenient about quotes, since the sample may end inside some, and the delimiter may be the wrong one."""
+    records: list[Record] = []
+    with suppress(ValueError):
+        records += islice(_records(sample, delimiter, has_spaces=has_spaces, strict=False), _SAMPLE_RECORDS)
+    return records
+
+
+def _delimiter(
+    sample: str, usual: str, header: int | Sequence[str] | None, wanted: Collection[str]
+) -> tuple[str, list[str]]:
+    """The usual one, unless another cuts the header as well as the rows. With a note if that is in doubt."""
+    cut = {delimiter: _sampled(sample, delimiter, has_spaces=True) for delimiter in _DELIMITERS}
+    rival = max(_DELIMITERS, key=lambda delimiter: (_merit(cut[delimiter], delimiter == usual), delimiter == usual))
+    if rival == usual:
+        return usual, []
+    if not (header is None or isinstance(header, int)):
+        return usual if len(header) == 1 or _widths(cut[usual]).keys() == {len(header)} else rival, []
+    records, top = cut[rival], _top(cut[rival], header, wanted) or 0
+    if _merit(cut[usual], is_usual=True)[0] == 1 and not is_plain_header(records, top, wanted):
+        return usual, [f"was cut at each {usual!r}, though {rival!r} cuts every line evenly too: see `delimiter`"]
+    filled = [record for record in records if not is_blank(record)]
+    is_one_column = _widths(cut[usual], records[top].line).keys() == {1}
+    if len(records[top].cells) > 1 and (header or len(filled[0].cells) > 1 or not is_one_column):
+        return rival, []
+    # Either a title stands above a table, or a name above one column whose texts happen to hold the rival.
+    line, cells = first_cut = next(record for record in filled if len(record.cells) > 1)
+    as_written = next((record for record in _sampled(sample, rival) if record.line == line), first_cut)
+    is_even = _widths(records, line).keys() == {len(cells)}
+    is_table = is_even and sum(bool(cell.strip()) for cell in cells) > 1 and not is_spaced(as_written)
+    if len(records[top].cells) > 1:
+        if is_plain_header(records, top, wanted):
+            return rival, []
+        if is_table and (is_blank(records[top - 1]) or is_title(records[top - 1])):
+            return rival, [f"was cut at each {rival!r} from line {line} on: if it has one column, give `delimiter`"]
+    doubt = f"was read as one column: if {rival!r} separates columns from line {line} on, give it as `delimiter`"
+    return usual, [doubt] if is_table and not header else []
+
+
+def _widths(records: list[Record], first_line: int = 1) -> Counter[int]:
+    return Counter(len(record.cells) for record in records if record.line >= first_line and not is_blank(record))
+
+
+def _merit(records: list[Record], is_usual: bool) -> tuple[float, int]:
+    """What part of the rows a delimiter cuts into the same number of fields, and that number."""
+    widths = _widths(records)
+    width, count = max(widths.items(), key=lambda item: (item[0] > 1, item[1], item[0]), default=(1, 0))
+    if width == 1 or 2 * count < widths.total() + (not is_usual):
+        return 0, 0
+    return count / widths.total(), width
+
+
+def _all_records(text: str, delimiter: str, *, has_spaces: bool) -> list[Record]:
     if delimiter != "\t":
-        first = next((line for line in io.StringIO(text[:_SAMPLE_CHARACTERS]) if delimiter in line), "").rstrip()
-        is_spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
-        return list(_records(text, delimiter, is_spaced=is_spaced))
+        return list(_records(text, delimiter, has_spaces=has_spaces))
     # Most TSV files have no quoting, and in those a quotation mark at the start of a field is part of the text.
     lines = enumerate(text.removesuffix("\n").split("\n"), 1)
     bare = [Record(number, line.split("\t")) for number, line in lines]
@@ -114,8 +171,8 @@ def _all_records(text: str, delimiter: str) -> list[Record]:
     return bare if len(quoted) != len(bare) and len(widths) == 1 and widths != {1} else quoted
 
 
-def _records(text: str, delimiter: str, *, is_spaced: bool = False) -> Iterator[Record]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+def _records(text: str, delimiter: str, *, has_spaces: bool = False, strict: bool = True) -> Iterator[Record]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=has_spaces, strict=strict)
     line = 1
     try:
         for cells in reader:

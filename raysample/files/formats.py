@@ -30,6 +30,7 @@ class Options:
     encoding: str | None
     split: str
     header: int | Sequence[str] | None
+    delimiter: str | None = None
 
 
 def read_sheet(file: Place, options: Options, wanted: Collection[str] | None, most: int) -> Sheet:
@@ -53,7 +54,14 @@ def read_sheet(file: Place, options: Options, wanted: Collection[str] | None, mo
         return _read_text(text, options.split)
     if format == "jsonl":
         return read_jsonl(unfenced(text), wanted, most_cells)
-    return read_delimited(unfenced(text), "," if format == "csv" else "\t", options.header, wanted or (), most_cells)
+    return read_delimited(
+        unfenced(text),
+        "," if format == "csv" else "\t",
+        delimiter=options.delimiter,
+        header=options.header,
+        wanted=wanted or (),
+        most_cells=most_cells,
+    )
 
 
 def _read_text(text: str, split: str) -> Sheet:

@@ -31,6 +31,7 @@ def read_table(
     encoding: str | None = None,
     split: str = "line",
     header: int | Sequence[str] | None = None,
+    delimiter: str | None = None,
     max_bytes: int = MAX_BYTES,
     report: Report = warn,
 ) -> Any:
@@ -43,6 +44,7 @@ def read_table(
         encoding: That of files with no byte-order mark. By default UTF-8, or UTF-16 where that is plain to see.
         split: What a row of a text file is: a "line", a "paragraph" or the whole "file". Its column is "text".
         header: For CSV and TSV: the number of the header's line, or the columns' names if there is no header.
+        delimiter: For CSV and TSV: the character between fields. By default the file tells, or else its extension.
         max_bytes: The most that the files may hold together, unpacked.
         report: Hears of all that was left out or looks wrong, such as null and empty rows. By default it warns.
     """
@@ -50,9 +52,13 @@ def read_table(
         raise ValueError(f"split must be one of {list(SPLITS)}, not {brief(split)}{suggestion(split, SPLITS)}")
     if not isinstance(encoding, str | None):
         raise ValueError(f"encoding must be a name, such as 'cp1252', not {brief(encoding)}")
+    if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1 and delimiter not in '"\r\n'):
+        raise ValueError(
+            f'delimiter must be one character, such as ";" or "\\t", and no quote or line end, not {brief(delimiter)}'
+        )
     names = _names("columns", columns)
     header = whole("header", header, 1) if isinstance(header, int) else _names("header", header)
-    options, room = Options(format, encoding, split, header), whole("max_bytes", max_bytes, 1)
+    options, room = Options(format, encoding, split, header, delimiter), whole("max_bytes", max_bytes, 1)
     sheets = []
     for file in places_of(path, format, report):
         with _blaming(file, max_bytes):

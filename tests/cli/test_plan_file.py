@@ -98,6 +98,9 @@ TWO = "sources: {web: {length: 9}, code: {length: 9}}\nbatch: 4\n"
     ("content", "message"),
     [
         (TWO + "wieghts: {}", r"line 3, wieghts: unknown key \(did you mean 'weights'\?\)"),
+        ("source: stories.jsonl\nbatch: {budget: 99, lengths: text}", "batch.budget.*did you mean 'tokens'"),
+        ("data: stories.jsonl\nbatch: 1", "did you mean 'source'"),
+        ("source: {path: stories.jsonl, delimiter: ab}\nbatch: 1", "delimiter must be one character"),
         (TWO + "weights: {web: 1, cod: 1}", "did you mean 'code'"),
         (TWO + "schedule:\n- at: 1\n  skipp: 2", r"line 5, schedule\[0\].skipp.*did you mean 'skip'"),
         (TWO + "schedule:\n- skip: 2", r"line 4, schedule\[0\]: the key 'at' is missing"),
