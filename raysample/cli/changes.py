@@ -10,12 +10,30 @@ _SHORTEST_SERIES = 6
 _SOURCES_NAMED = 8
 
 
-def summarise(changes: Sequence[Logged]) -> list[dict[str, Any]]:
+def summarise(changes: Sequence[Logged], starts: Mapping[int, int] | None) -> list[dict[str, Any]]:
+    """`starts` is None for a plan without windows. Otherwise it is what `window_starts` could work out."""
+
+    def start(change: Logged) -> int:
+        return change.edit.at if change.edit.skip else (starts or {}).get(change.edit.at, change.edit.at)
+
     kinds: dict[Any, list[Logged]] = {}
     for change in changes:
-        kinds.setdefault((change.edit.by, change.attempt, *change.edit.values), []).append(change)
-    entries = [_entry(series) for kind in kinds.values() for series in _series(kind)]
+        is_exact = starts is None or bool(change.edit.skip) or change.edit.at in starts
+        kinds.setdefault((is_exact, change.edit.by, change.attempt, *change.edit.values), []).append(change)
+    entries = []
+    for (is_exact, *_), kind in kinds.items():
+        # Of the changes that wait for the same window, only the last ever holds.
+        last = {start(change): change for change in kind}
+        for series in _series(kind):
+            held = [change for change in series if change.edit.skip or last[start(change)] is change]
+            for part in [held] if len(held) >= _SHORTEST_SERIES else [[change] for change in held]:
+                when = {"at": start(part[0]), "until": start(part[-1]), "exact": is_exact, "count": len(part)}
+                entries.append(when | _content(part[-1]))
     return sorted(entries, key=lambda entry: entry["at"])
+
+
+def step_in_words(change: Mapping[str, Any], key: str = "at") -> str:
+    return f"{change[key]:,}" + ("" if change.get("exact", True) else " or later")
 
 
 def in_words(change: Mapping[str, Any]) -> str:
@@ -31,8 +49,10 @@ def in_words(change: Mapping[str, Any]) -> str:
         parts.append(f"batch {change['batch']:,}")
     if released := [name for name in ("weights", "batch") if change.get(name, True) is None]:
         parts.append(f"release the {' and the '.join(released)}")
-    series = f"{change['count']:,} changes, by step {change['until']:,} to: " if change.get("count", 1) > 1 else ""
-    return series + "; ".join(parts)
+    if change.get("count", 1) == 1:
+        return "; ".join(parts)
+    count = f"{change['count']:,}" if change["exact"] else f"up to {change['count']:,}"
+    return f"{count} changes, by step {step_in_words(change, 'until')} to: {'; '.join(parts)}"
 
 
 def percent(share: float | None) -> str:
@@ -54,10 +74,9 @@ def _series(changes: list[Logged]) -> Iterator[list[Logged]]:
         start = stop
 
 
-def _entry(series: list[Logged]) -> dict[str, Any]:
-    edit, rules, attempt = series[-1]
+def _content(change: Logged) -> dict[str, Any]:
+    edit, rules, attempt = change
     values: dict[str, Any] = dict(edit.values) | ({"skip": edit.skip} if edit.skip else {})
     if values.get("weights"):
         values["weights"] = rules.shares(replace(rules.tuning, weights=values["weights"]))
-    when = {"at": series[0].edit.at, "until": edit.at, "count": len(series)}
-    return when | {"by": edit.by, "attempt": attempt} | values
+    return {"by": edit.by, "attempt": attempt} | values

@@ -11,7 +11,7 @@ import raysample as rs
 from raysample._checks import brief, suggestion
 from raysample.batching.batch import Batch
 from raysample.cli import changes, terminal
-from raysample.cli.scanning import Scan, epoch_steps, is_windowed, reach
+from raysample.cli.scanning import Scan, epoch_steps, is_windowed, reach, window_starts
 from raysample.cli.subject import Subject, has_content
 from raysample.cli.survey import Survey
 from raysample.files.listing import Report
@@ -49,7 +49,7 @@ def overview(subject: Subject, found: Survey | None) -> Answer:
         "steps": None,
         "padding": None,
         "sources": sources,
-        "changes": changes.summarise(subject.changes),
+        "changes": changes.summarise(subject.changes, _starts(subject, found)),
         "attempts": [attempt._asdict() for attempt in (records.attempts if records else ())],
     }
     if found is None:
@@ -64,6 +64,14 @@ def overview(subject: Subject, found: Survey | None) -> Answer:
     padding = float(1 - tokens.sum() / found.padded.sum()) if found.padded.any() else None
     skipped = len(found.steps) - int(found.trained.sum())
     return answer | {"steps": [found.steps.start, found.steps.stop], "skipped": skipped, "padding": padding}
+
+
+def _starts(subject: Subject, found: Survey | None) -> dict[int, int] | None:
+    # By the rules, since the plan may not be known.
+    if "window" not in subject.rules.traits:
+        return None
+    steps = {change.edit.at for change in subject.changes if change.edit.values}
+    return window_starts(subject.plan, steps, found.steps.stop) if found else {}
 
 
 def rows_of_step(subject: Subject, step: int, world_size: int | None, report: Report) -> Answer:

@@ -65,12 +65,15 @@ def _charts(answer: dict[str, Any], subject: Subject, found: Survey, palette: _P
     plan, edges, steps = subject.plan, found.edges, (found.steps.start, found.steps.stop)
     amounts = palette.grouped(found.tokens if answer["unit"] == "tokens" else found.rows)
     caption = f"Each source's share of the {answer['unit']} drawn. Dashed lines are changes, and gaps skipped steps."
-    mix = Chart("Mix over time", caption, "step", steps, 1, _percent, width=1090, height=280)
-    mix.stack(edges, _ratio(amounts, amounts.sum(1, keepdims=True)), palette.labels)
-    for change in answer["changes"][:_MOST_MARKS]:
-        stop = change["until"] + change.get("skip", 0)
-        mix.mark(change["at"], stop, f"step {change['at']:,}: {in_words(change)}")
-    yield mix
+    # Once for a wide screen and once for a narrow one: scaled down that far, its labels could not be read.
+    for width in (1090, Chart.width):
+        mix = Chart("Mix over time", caption, "step", steps, 1, _percent, width=width, height=280)
+        mix.stack(edges, _ratio(amounts, amounts.sum(1, keepdims=True)), palette.labels)
+        for change in answer["changes"][:_MOST_MARKS]:
+            stop = change["until"] + change.get("skip", 0)
+            if change["exact"]:
+                mix.mark(change["at"], stop, f"step {change['at']:,}: {in_words(change)}")
+        yield mix
 
     sizes = palette.grouped(np.array([[source.length for source in plan._outline.sources.values()]]))
     passes = np.vstack([np.zeros_like(sizes), np.cumsum(palette.grouped(found.rows), axis=0)]) / sizes

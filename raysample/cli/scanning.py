@@ -1,6 +1,6 @@
 """Goes through many steps of a plan, with a progress bar and a limit on the work."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -82,6 +82,19 @@ def reach(plan: rs.Plan, step: int) -> Mark:
                     raise ValueError(f"step {step:,} is too far: within the limit on the work, the last is {at - 1:,}")
                 tell(at)
     return timeline.mark(step)
+
+
+def window_starts(plan: rs.Plan, steps: Iterable[int], reached: int) -> dict[int, int]:
+    """The first start of a window from each of these steps on, as far as the windows before step `reached` tell.
+
+    Later steps are left out, because every window up to them would have to be planned.
+    """
+    timeline, starts, start = plan._timeline, {}, -1
+    first, last = timeline.known_from(), timeline.stretch(reached - 1)[1]
+    for step in sorted(steps):
+        if first <= step <= last:
+            starts[step] = start = start if step <= start else timeline.first_change_step(step)
+    return starts
 
 
 def epoch_steps(plan: rs.Plan) -> int | None:

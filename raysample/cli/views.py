@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from raysample.cli import terminal
-from raysample.cli.changes import in_words, percent
+from raysample.cli.changes import in_words, percent, step_in_words
 
 Answer = Mapping[str, Any]
 
@@ -69,7 +69,7 @@ def change_table(changes: list[Answer]) -> tuple[list[str], list[list[str]]]:
     def author(change: Answer) -> str:
         return f"{change['by']}, attempt {change['attempt']}" if change["attempt"] else str(change["by"])
 
-    return [">from step", "by", "change"], [[f"{each['at']:,}", author(each), in_words(each)] for each in changes]
+    return [">from step", "by", "change"], [[step_in_words(each), author(each), in_words(each)] for each in changes]
 
 
 def attempt_table(attempts: list[Answer]) -> tuple[list[str], list[list[str]]]:

@@ -77,6 +77,32 @@ def test_draws_and_padding_over_epochs(tmp_path, batch):
     run("inspect", tmp_path / "plan.yaml", "--report", tmp_path / "page.html")
 
 
+@pytest.mark.parametrize(("batch", "size"), [("tokens: 200", 400), ("rows: 4, length: 64", 8)])
+@pytest.mark.parametrize("over", [20, 300])
+def test_under_windows_a_change_is_listed_where_it_takes_hold(tmp_path, batch, size, over):
+    (path := tmp_path / "plan.yaml").write_text(
+        f"sources: {{a: {STORIES}, b: {STORIES}}}\nepoch: 1000\nbatch: {{{batch}, lengths: text, window: 100}}\n"
+        f"steps: 400\nschedule: [{{at: 3, over: {over}, weights: {{a: 9, b: 1}}}}, {{at: 331, batch: {size}}}, "
+        f"{{at: 341, skip: 2}}, {{at: 1e12, batch: {2 * size}}}]"
+    )
+    plan = read_plan(path, len).plan
+    tunings = [plan._timeline.mark(step).tuning for step in range(400)]
+    reweighted, (resized,) = (
+        [step for step in range(1, 400) if getattr(tunings[step], name) != getattr(tunings[step - 1], name)]
+        for name in ("weights", "batch")
+    )
+    changes = ask("inspect", path)["changes"]
+    ramp = [change for change in changes if "weights" in change]
+    assert (ramp[0]["at"], ramp[-1]["until"]) == (reweighted[0], reweighted[-1])
+    assert sum(change["count"] for change in ramp) == len(reweighted) < over
+    assert len(ramp) < 6
+    assert ramp[-1]["weights"] == {"a": 0.9, "b": 0.1}
+    assert resized > 331
+    others = {(change["at"], change["exact"]) for change in changes if "weights" not in change}
+    assert others == {(resized, True), (341, True), (10**12, False)}
+    assert "331 or later" in run("inspect", path, "--steps", 10, env={"COLUMNS": "200"}).stdout
+
+
 @pytest.mark.parametrize("world_size", [1, 4, 9])
 def test_a_steps_rows_are_those_that_each_rank_gets(world_size):
     answer = ask("inspect", SAMPLE, "--step", 2, "--world-size", world_size)
@@ -232,7 +258,7 @@ def test_names_and_rows_stay_text(tmp_path):
     assert "\x1b" not in run("inspect", tmp_path / name, code=1, color=True).stderr
 
     page = Page((tmp_path / "page.html").read_text("utf-8"))
-    assert page.tags["svg"] == 5
+    assert page.tags["svg"] == 6
     assert not page.tags["script"]
     assert not page.attributes & {"src", "href"}
     assert {spelt, "3 other sources"} <= set(page.texts)
