@@ -13,6 +13,7 @@ from raysample._arrays import Array, Ints
 from raysample._checks import brief
 from raysample.batching.batch import Batch, joined
 from raysample.batching.dealing import Hand
+from raysample.batching.fixed import FixedCourse
 from raysample.loading.exchange import exchange, require_group
 from raysample.loading.sums import ExactSum
 from raysample.loading.tickets import Ticket
@@ -149,11 +150,21 @@ def _of_all_ranks(run: Pass, verb: str, own: Any, seen: _Seen) -> list[Any]:
         if count != length or (sum(each.hashes[number] for each in seens) - sum(map(_hash_of, chunks))) % 2**64:
             warnings.warn(
                 f"this pass did not hold every row of source {name!r} once ({count:,} draws of {length:,} rows): "
-                "for that, evaluate a plan with no weights, drop_last or skipped steps",
+                + _advice(run.plan),
                 stacklevel=4,
             )
             break
     return list(parts)
+
+
+def _advice(plan: Plan) -> str:
+    course = plan._outline.course
+    if isinstance(course, FixedCourse) and course.one_source_per_step:
+        return (
+            "with one_source_per_step and a fixed batch every step is full, so a source's rows are repeated or left "
+            "out to fit. Evaluate one plan for each source"
+        )
+    return "for that, evaluate a plan with no weights, drop_last or skipped steps"
 
 
 def _terms(name: Any, value: Any, rows: int) -> tuple[Array, Array]:
@@ -190,6 +201,8 @@ def _kept(output: Any, rows: int) -> Any:
     """A copy on the CPU: the model may reuse its buffers, and a view would be sent with all that it is a view of."""
     if isinstance(output, Mapping):
         return {name: _kept(value, rows) for name, value in output.items()}
+    if _is_strings(output):
+        output = list(output)
     if isinstance(output, tuple):
         return tuple(_kept(value, rows) for value in output)
     if not isinstance(output, list | np.ndarray | torch.Tensor) or _shape(output)[:1] != (rows,):
@@ -197,14 +210,28 @@ def _kept(output: Any, rows: int) -> Any:
         raise ValueError(
             f"predict must give a tensor, an array or a list with an entry for each of the batch's {rows} rows, "
             f"or a dict or tuple of those, not {found}"
+            + (": if this list holds several results, give tuple() of it" if isinstance(output, list) else "")
         )
     if isinstance(output, np.ndarray):
         return output.copy()
     return map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True))
 
 
+def _is_strings(output: Any) -> bool:
+    """`default_collate` gives a batch's strings as a tuple, which then has an entry for each row."""
+    return type(output) is tuple and bool(output) and all(isinstance(entry, str | bytes) for entry in output)
+
+
+def _fits(output: Any, rows: int) -> bool:
+    """Whether it could be a result for a whole batch."""
+    if isinstance(output, list | np.ndarray | torch.Tensor) or _is_strings(output):
+        return _shape(output)[:1] == (rows,)
+    parts = list(output.values()) if isinstance(output, Mapping) else output if isinstance(output, tuple) else ()
+    return bool(parts) and all(_fits(part, rows) for part in parts)
+
+
 def _shape(output: Any) -> tuple[int, ...]:
-    return (len(output),) if isinstance(output, list) else tuple(output.shape)
+    return (len(output),) if isinstance(output, list | tuple) else tuple(output.shape)
 
 
 def _form(output: Any) -> str:
@@ -231,5 +258,13 @@ def _in_order(outputs: Sequence[Any], order: Ints) -> Any:
         return tuple(_in_order(column, order) for column in zip(*outputs, strict=True))
     if isinstance(first, list):
         entries = [entry for output in outputs for entry in output]
+        # Judged over the whole pass: one batch whose rows happen to be as long as it is large proves nothing.
+        rows = len(first)
+        if rows > 1 and all(len(output) == rows for output in outputs) and all(_fits(each, rows) for each in entries):
+            raise ValueError(
+                f"for every batch of {rows} rows predict gave a list of {rows} entries of length {rows}, which could "
+                "be one for each row or several results for the batch: give several results as a tuple or a dict, "
+                "and for rows use torch.stack, or another batch or micro_batch"
+            )
         return [entries[position] for position in order.tolist()]
     return np.concatenate(outputs)[order] if isinstance(first, np.ndarray) else torch.cat(list(outputs))[order]

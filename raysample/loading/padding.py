@@ -1,5 +1,6 @@
 """Collates samples of different lengths by padding them."""
 
+import array
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ class Padded(NamedTuple):
 def pad(samples: Sequence[Any], *, value: float | Mapping[str, float] = 0, lengths: bool = False) -> Any:
     """A `collate_fn` that pads tensors, arrays, lists of numbers and bytes at the end, to the largest of the batch.
 
-    Dicts and tuples are collated field by field. Single numbers become a tensor, and anything else stays a list.
+    Dicts, tuples and lists such as [ids, label] are collated field by field. Single numbers become a tensor, numbers
+    that make no array are refused, and anything else stays a list.
 
     Args:
         samples: The batch.
@@ -35,20 +37,29 @@ def pad(samples: Sequence[Any], *, value: float | Mapping[str, float] = 0, lengt
     fields: set[Any] = set()
 
     def collate(column: Sequence[Any], name: Any) -> Any:
-        first = column[0]
+        first, where = column[0], "the samples" if name is None else f"field {name!r}"
         if isinstance(first, Mapping):
             if odd := [sample for sample in column if not isinstance(sample, Mapping) or sample.keys() != first.keys()]:
                 raise ValueError(f"one sample has the fields {list(first)}, and another is {brief(odd[0])}")
             fields.update(first)
             return {key: collate([sample[key] for sample in column], key) for key in first}
-        if isinstance(first, tuple):
+        if isinstance(first, tuple) or any(_has_fields(item, column is samples) for item in column):
+            width = len(first) if isinstance(first, list | tuple) else None
+            if odd := [item for item in column[1:] if not isinstance(item, list | tuple) or len(item) != width]:
+                raise ValueError(
+                    f"cannot collate {where} field by field, as one is {brief(first)} and another {brief(odd[0])}: "
+                    "give all the same fields, and a sequence to pad as one tensor, array or list of numbers"
+                )
             parts = [collate(part, name) for part in zip(*column, strict=True)]
-            return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
+            return (
+                type(first)(*parts)
+                if hasattr(first, "_fields")
+                else (tuple if isinstance(first, tuple) else list)(parts)
+            )
         if isinstance(first, Number | np.bool_):
             return default_collate(list(column))
-        found = [_tensor(item) for item in column]
+        found = [_tensor(item, where) for item in column]
         tensors = [tensor for tensor in found if tensor is not None]
-        where = "the samples" if name is None else f"field {name!r}"
         if len(tensors) < len(column):
             if any(tensor.numel() for tensor in tensors):
                 odd_one = next(item for item, tensor in zip(column, found, strict=True) if tensor is None)
@@ -85,12 +96,58 @@ def _filling(value: float | Mapping[str, float], name: Any) -> float:
     return 0 if isinstance(value, Mapping) or str(name).endswith("mask") else value
 
 
-def _tensor(item: Any) -> torch.Tensor | None:
-    """None unless it is an array of numbers."""
-    try:
-        return item if isinstance(item, torch.Tensor) else torch.tensor(as_array(item))
-    except (TypeError, ValueError, RuntimeError):
+def _is_flat(items: Sequence[Any]) -> bool:
+    """The usual list, told without a Python call for each token."""
+    return set(map(type, items)) <= {int, float, bool}
+
+
+def _axes(item: Any) -> int | None:
+    """How deep the numbers lie in it. None if it holds anything else."""
+    if isinstance(item, torch.Tensor):
+        return item.ndim
+    if isinstance(item, list | tuple):
+        inner = [0] if _is_flat(item) else [_axes(part) for part in item]
+        return None if None in inner else 1 + max(axes or 0 for axes in inner)
+    if hasattr(item, "__array__") or isinstance(item, range | array.array):
+        values = np.asarray(item)
+        if values.dtype == object and values.ndim:
+            return _axes(values.tolist())
+        return values.ndim if values.dtype.kind in "biufc" else None
+    return 0 if isinstance(item, int | float | complex) else None
+
+
+def _has_fields(item: Any, is_sample: bool) -> bool:
+    """Whether it is a list that stands for a tuple: its entries are of different kinds, or a sample's tensors."""
+    if not isinstance(item, list) or _is_flat(item):
+        return False
+    if is_sample:
+        return len(set(map(_axes, item))) > 1 or any(isinstance(part, torch.Tensor) and part.ndim for part in item)
+    kinds = {_axes(part) for part in item if not isinstance(part, list) or part}  # An empty list is of any kind.
+    return len(kinds) > 1 and any(kinds)
+
+
+def _tensor(item: Any, where: str) -> torch.Tensor | None:
+    """None unless it is made of numbers."""
+    if not isinstance(item, bytes | bytearray) and _axes(item) is None:
         return None
+    try:
+        return _converted(item)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise ValueError(
+            f"cannot pad {where}, as {brief(item)} is not one array ({error}): "
+            "give each sequence a field of its own, in a tuple or a dict"
+        ) from error
+
+
+def _converted(item: Any) -> torch.Tensor:
+    if isinstance(item, torch.Tensor):
+        return item
+    if isinstance(item, list | tuple):
+        has_arrays = not _is_flat(item) and any(getattr(part, "ndim", 0) for part in item)
+        return torch.stack([_converted(part) for part in item]) if has_arrays else torch.tensor(item)
+    values = np.asarray(as_array(np.asarray(item) if hasattr(item, "__array__") else item))
+    # A copy, because torch takes neither negative strides nor another byte order.
+    return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
 
 
 def _padded(tensors: list[torch.Tensor], value: float, where: str) -> torch.Tensor:
@@ -102,11 +159,11 @@ def _padded(tensors: list[torch.Tensor], value: float, where: str) -> torch.Tens
     dtype = filled[0].dtype
     for other in {tensor.dtype for tensor in filled}:
         dtype = torch.promote_types(dtype, other)
-    if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool):
+    if not (dtype.is_floating_point or dtype.is_complex):
         if value % 1:
             raise ValueError(f"cannot pad whole numbers with {value}, in {where}: give a dict of values by field")
-        limits = torch.iinfo(dtype)
-        dtype = dtype if limits.min <= value <= limits.max else torch.int64
+        least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        dtype = dtype if least <= value <= most else torch.int64
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in filled), strict=True)]
     batch = torch.full((len(tensors), *shape), value, dtype=dtype, device=filled[0].device)
     for row, tensor in enumerate(tensors):

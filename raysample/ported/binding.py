@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -15,6 +16,7 @@ from raysample.samplers import ranks as job
 from raysample.samplers.base import RowPort
 from raysample.samplers.orders import Indices, Orders, positions
 
+_DATA = ("dataset", "data_source")
 _RANK = ("rank", "global_rank")
 _SIZE = ("num_replicas", "world_size")
 _LAYOUT = (*_RANK, *_SIZE, "local_rank", "local_size")
@@ -91,6 +93,32 @@ class Binding:
     arguments: Mapping[str, Any]
 
     def build(self, rank: int, seed: int) -> Any:
+        # As in a process of its own, a sampler may change its arguments without touching another rank's.
+        keywords = self._supplied(rank, seed) | copied(self.arguments, self.data)
+        keywords |= dict.fromkeys(self._data_names(), self.data)
+        cls = _TorchOrder if self.cls is torch.utils.data.DistributedSampler else self.cls
+        try:
+            inspect.signature(cls).bind(**keywords)
+        except TypeError as error:
+            raise ValueError(f"{self.cls.__name__} cannot be built ({error}): pass Ported its arguments") from None
+        with job.virtual(), self.explained():
+            return cls(**keywords)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Says what the sampler was given, if it raises a `TypeError`."""
+        try:
+            yield
+        except TypeError as error:
+            data = " and ".join(map(repr, self._data_names())) or "no argument"
+            raise ValueError(
+                f"{self.cls.__name__} failed with the arguments that Ported gave it ({error}). The data went to "
+                f"{data}, and the plan supplied {list(self._supplied(0, 0))}. Call the data's argument dataset, and "
+                f"pass Ported any that wants something else, such as the length {self.length}. If the class sets one "
+                "of the plan's arguments itself, name the others in its signature instead of **kwargs"
+            ) from error
+
+    def _supplied(self, rank: int, seed: int) -> dict[str, int]:
         size, local_size = self.ranks, self.ranks_per_node
         supplied = {"local_rank": rank % local_size, "local_size": local_size}
         if issubclass(self.cls, samplers.NaiveSampler):
@@ -98,18 +126,15 @@ class Binding:
         supplied |= {"num_replicas": size, "world_size": size, "rank": rank, "global_rank": rank, "seed": seed}
         supplied |= {"batch_size": self.rank_batch, "glb_batch_size": self.rank_batch * self.ranks}
         supplied["dataset_len"] = self.length
+        return {name: supplied[name] for name in parameters(self.cls) if name in supplied}
+
+    def _data_names(self) -> list[str]:
+        """The arguments that get the data: those called so, or else the first."""
         names = parameters(self.cls)
-        # As in a process of its own, a sampler may change its arguments without touching another rank's.
-        keywords = {name: supplied[name] for name in names if name in supplied} | copied(self.arguments, self.data)
-        if names and names[0] not in keywords:
-            keywords[names[0]] = self.data
-        cls = _TorchOrder if self.cls is torch.utils.data.DistributedSampler else self.cls
-        try:
-            inspect.signature(cls).bind(**keywords)
-        except TypeError as error:
-            raise ValueError(f"{self.cls.__name__} cannot be built ({error}): pass Ported its arguments") from None
-        with job.virtual():
-            return cls(**keywords)
+        first = [name for name in names[:1] if name not in _FROM_PLAN]
+        # A subclass that takes the data first hands it to its base itself, whatever the base calls it.
+        visible = inspect.signature(self.cls).parameters if first else names
+        return [name for name in [name for name in _DATA if name in visible] or first if name not in self.arguments]
 
 
 def _takes_any_keyword(cls: type) -> bool:

@@ -41,7 +41,7 @@ def _declared(binding: Binding, seed: int, drop_last: bool) -> Habits:
     length, endless = max(map(len, made)), made[0].endless
     if binding.cls is not DistInfiniteBatchSampler:
         steps = max(_batches(length, binding, drop_last), int(endless))
-        return Habits(steps, endless, not endless and hasattr(made[0], "set_epoch"), seed)
+        return Habits(steps, endless, True, seed)
     if drop_last and not made[0].filling:
         raise ValueError("DistInfiniteBatchSampler makes its own batches: omit drop_last, and pass filling=True")
     return Habits(length, endless, True, seed)
@@ -49,7 +49,8 @@ def _declared(binding: Binding, seed: int, drop_last: bool) -> Habits:
 
 def _observed(binding: Binding, seed: int, drop_last: bool) -> Habits:
     sampler = build(binding, 0, seed)
-    limit = _endless_steps(sampler, binding, seed, drop_last)
+    with binding.explained():  # A constructor may only store what it is given.
+        limit = _endless_steps(sampler, binding, seed, drop_last)
     runner = functools.partial(Runner, binding, seed, drop_last, limit)
     walker, jumper = runner(), runner(jumps=True)
     runs = walker.epoch(0)

@@ -132,14 +132,14 @@ class Ported:
             arguments["sampling_probabilities"] = [given[name] for name in names]
         stand_ins = [each.data for each in iterables] or [range(each.length) for each in self._sources.values()]
         original = ConcatDataset(stand_ins, world_size=self.ranks, **arguments)
-        quotas = [original.mixture.quota(worker, self.loader_workers) for worker in range(self.loader_workers or 1)]
+        quotas = [original._mixture.quota(worker, self.loader_workers) for worker in range(self.loader_workers or 1)]
         steps = sum(quota // rank_batch if drop_last else -(-quota // rank_batch) for quota in quotas)
         if not steps:
             raise ValueError(
                 f"the ConcatDataset gives each rank {len(original)} rows, and so no batch of {rank_batch}: "
                 "use a smaller batch or fewer ranks, or keep the last batch"
             )
-        mixing = names, original.mixture, _weights(names, original.mixture), original.shuffle
+        mixing = names, original._mixture, _weights(names, original._mixture), original.shuffle
         return ConcatCourse(self.ranks, rank_batch, steps, *mixing, self.loader_workers, iterables)
 
 

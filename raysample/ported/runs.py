@@ -22,6 +22,9 @@ from raysample.samplers.base import Port
 from raysample.samplers.orders import Indices, randperm
 from raysample.sources.fingerprint import digest
 
+_WALK_COST = 8
+"""About how many permutations can be drawn in the time that it takes to run an epoch."""
+
 
 class Run(NamedTuple):
     """One virtual rank's batches of an epoch."""
@@ -56,7 +59,7 @@ class Runner:
     ) -> None:
         self._jumps, self._expected = jumps, expected
         self._binding, self._seed, self._drop_last, self._endless_steps = binding, seed, drop_last, endless_steps
-        self._drawn: dict[tuple[int, bytes], tuple[Indices, torch.Tensor]] = {}
+        self._drawn: dict[tuple[int, int, bytes], tuple[Indices, torch.Tensor]] = {}
         self._samplers: list[Any] = []
         self._streams: list[Iterator[Any] | None] = []
         self._next_epoch = 0
@@ -85,7 +88,7 @@ class Runner:
         self._streams, self._next_epoch = [None] * len(self._samplers), 0
         for sampler in self._samplers:
             if isinstance(sampler, Port):
-                sampler.permute = functools.partial(_shared_randperm, self._drawn)
+                sampler._permute = functools.partial(_shared_randperm, self._drawn)
 
     def _verify(self, runs: list[Run]) -> None:
         if (found := digest(runs)) != self._expected:
@@ -98,9 +101,15 @@ class Runner:
             )
 
     def _jump(self, epoch: int) -> None:
-        if self._binding.cls is DistInfiniteBatchSampler:  # Its passes have seeds of their own.
+        if self._endless_steps:  # Only a port is both endless and able to jump.
+            yielded = epoch * self._endless_steps
+            if self._binding.cls is not DistInfiniteBatchSampler:
+                # These draw every permutation from the first again, so a short way is quicker to walk.
+                if (epoch - self._next_epoch) * _WALK_COST < epoch and self._samplers[0].shuffle:
+                    return
+                yielded *= self._binding.rank_batch
             for sampler in self._samplers:
-                sampler.load_state_dict(sampler.opening_state() | {"yielded": epoch * len(sampler)})
+                sampler.load_state_dict(sampler._opening_state() | {"yielded": yielded})
         self._streams, self._next_epoch = [None] * len(self._samplers), epoch
 
     def _run(self, rank: int) -> Run:
@@ -158,11 +167,11 @@ def collect(binding: Binding, stream: Iterator[Any], steps: int | None, drop_las
 
 
 def _shared_randperm(
-    drawn: dict[tuple[int, bytes], tuple[Indices, torch.Tensor]], n: int, generator: torch.Generator
+    drawn: dict[tuple[int, int, bytes], tuple[Indices, torch.Tensor]], n: int, generator: torch.Generator, skipped: int
 ) -> Indices:
     """`randperm`, computed by the first rank whose generator is in this state."""
-    key = n, generator.get_state().numpy().tobytes()
+    key = n, skipped, generator.get_state().numpy().tobytes()
     if key not in drawn:
-        drawn[key] = randperm(n, generator), generator.get_state()
+        drawn[key] = randperm(n, generator, skipped), generator.get_state()
     generator.set_state(drawn[key][1])
     return drawn[key][0]

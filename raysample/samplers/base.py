@@ -42,13 +42,13 @@ class Port(torch.utils.data.DistributedSampler[_T]):
     """
 
     endless: ClassVar[bool] = False
-    permute: Randperm
+    _permute: Randperm
     """Draws each permutation. Samplers that stand for several ranks in one process can be given one to share."""
 
     def __init__(self, length: int, num_replicas: int, rank: int, shuffle: bool, seed: int) -> None:
         self.num_replicas, self.rank = num_replicas, rank
         self.shuffle, self.seed, self.epoch = bool(shuffle), checks.torch_seed(seed), 0
-        self.permute = randperm
+        self._permute = randperm
         self._length = length
         self._progress: _Progress[_T] = _Progress()
         self._resume_at = 0
@@ -70,9 +70,9 @@ class Port(torch.utils.data.DistributedSampler[_T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that any rank can load. It counts what was yielded, which loader workers draw ahead of use."""
-        return {**self.opening_state(), "yielded": self._progress.yielded, "finished": self._progress.finished}
+        return {**self._opening_state(), "yielded": self._progress.yielded, "finished": self._progress.finished}
 
-    def opening_state(self) -> dict[str, Any]:
+    def _opening_state(self) -> dict[str, Any]:
         """The state from which the next `iter()` starts."""
         place = {"seed": self.seed, "epoch": self.epoch, "yielded": self._resume_at, "finished": False}
         return {**self._settings(), **place}
@@ -94,7 +94,7 @@ class Port(torch.utils.data.DistributedSampler[_T]):
         yield from progress.follow(lists)
 
     def _orders(self, epoch: int = 0) -> Orders:
-        return Orders(self.seed + epoch if self.shuffle else None, self.permute)
+        return Orders(self.seed + epoch if self.shuffle else None, self._permute)
 
     def _settings(self) -> dict[str, Any]:
         """Whatever gives a position its meaning, and is equal on all ranks."""

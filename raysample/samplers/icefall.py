@@ -16,9 +16,9 @@ from raysample.samplers.ragged import Ragged, integers
 def sort_by_length(sentences: Any, words: Any) -> tuple[Ragged, NDArray[np.int64]]:
     """Returns the sentences with the most tokens first, equal ones in their given order, and their token counts."""
     text, lexicon = _corpus(sentences, words)
-    lengths = text.expanded_lengths(lexicon)
+    lengths = text._expanded_lengths(lexicon)
     order = np.argsort(-lengths, kind="stable")
-    return text.take(order), lengths[order]
+    return text._take(order), lengths[order]
 
 
 class LmDataset(Dataset[Ragged]):
@@ -57,7 +57,7 @@ class LmDataset(Dataset[Ragged]):
         """The tokens of each sentence of batch number `index`."""
         if not 0 <= index < len(self):
             raise IndexError(f"There is no batch {index} among {len(self)}.")
-        return self.sentences.take(np.arange(self._cuts[index], self._cuts[index + 1])).expand(self.words)
+        return self.sentences._take(np.arange(self._cuts[index], self._cuts[index + 1]))._expand(self.words)
 
 
 class LmDatasetCollate:
@@ -70,21 +70,24 @@ class LmDatasetCollate:
 
     def __call__(self, batch: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         if len(batch) != 1:
-            raise ValueError(f"An LmDataset item is already a batch, but {len(batch)} came. Load with batch_size=1.")
-        tokens = Ragged.of("The item", batch[0])
-        lengths = tokens.lengths
+            raise ValueError(
+                f"An LmDataset item is already a batch, but {len(batch)} came. "
+                "Give a DataLoader batch_size=1, or raysample.Loader micro_batch=1."
+            )
+        tokens = Ragged._of("The item", batch[0])
+        lengths = tokens._lengths
         filled = np.arange(lengths.max(initial=0)) < lengths[:, None]
         x = np.full((len(tokens), filled.shape[1] + 1), self.blank_id, np.int64)
         y = x.copy()
-        x[:, 1:][filled] = y[:, :-1][filled] = tokens.values
+        x[:, 1:][filled] = y[:, :-1][filled] = tokens._values
         x[:, 0] = self.sos_id
         y[np.arange(len(tokens)), lengths] = self.eos_id
         return torch.from_numpy(x), torch.from_numpy(y), torch.from_numpy((lengths + 1).astype(np.int32))
 
 
 def _corpus(sentences: Any, words: Any) -> tuple[Ragged, Ragged]:
-    text, lexicon = Ragged.of("sentences", sentences), Ragged.of("words", words)
-    for word in (text.values.min(), text.values.max()) if text.values.size else ():
+    text, lexicon = Ragged._of("sentences", sentences), Ragged._of("words", words)
+    for word in (text._values.min(), text._values.max()) if text._values.size else ():
         if not 0 <= word < len(lexicon):
             raise ValueError(f"sentences holds the word id {word}, but words has ids 0 to {len(lexicon) - 1}.")
     return text, lexicon

@@ -53,10 +53,10 @@ class ConcatDataset(IterableDataset[Any]):
         self.world_size, self.global_rank = ranks.world(world_size, global_rank, ("world_size", "global_rank"))
         self.seed = None if seed is None else whole("seed", seed, 0, 2**32 - 1)
         sizes = tuple(checks.length(f"datasets[{at}]", dataset) for at, dataset in enumerate(self.datasets))
-        self.mixture = Mixture.checked(
+        self._mixture = Mixture.checked(
             sizes, self.kind, self.world_size, sampling_technique, sampling_temperature, sampling_probabilities
         )
-        self.length = self.mixture.length
+        self.length = self._mixture.length
         small = [at for at, size in enumerate(sizes) if 0 < size < self.world_size]
         if small and self.kind == "map":
             warnings.warn(
@@ -65,7 +65,7 @@ class ConcatDataset(IterableDataset[Any]):
                 stacklevel=2,
             )
         if self.length:
-            self.mixture.shares(self.global_rank)
+            self._mixture.shares(self.global_rank)
         self._passes = PassCounter()
         self._current: _Pass | None = None
         self._loaded: Mapping[str, Any] | None = None
@@ -143,16 +143,16 @@ class ConcatDataset(IterableDataset[Any]):
         return {
             "type": type(self).__name__,
             "kind": self.kind,
-            "lengths": list(self.mixture.sizes),
+            "lengths": list(self._mixture.sizes),
             "world_size": self.world_size,
             "shuffle": self.shuffle,
-            "sampling_technique": self.mixture.technique,
-            "sampling_temperature": self.mixture.temperature,
-            "sampling_probabilities": list(self.mixture.probabilities or ()),
+            "sampling_technique": self._mixture.technique,
+            "sampling_temperature": self._mixture.temperature,
+            "sampling_probabilities": list(self._mixture.probabilities or ()),
         }
 
     def _read(self, current: _Pass, worker: int, workers: int) -> Iterator[Any]:
-        if quota := self.mixture.quota(worker, workers):
+        if quota := self._mixture.quota(worker, workers):
             datasets, by_row = self.datasets, self.kind == "map"
             for number, item in itertools.islice(self._open(current, worker, workers), quota - current.yielded):
                 if by_row:
@@ -169,11 +169,11 @@ class ConcatDataset(IterableDataset[Any]):
         random: Any = np.random if seed is None else draws.private_random(seed, current.number, worker, workers)
         parts: Sequence[Iterable[Any]] = self.datasets
         if self.kind == "map":
-            rows = self.mixture.parts(self.global_rank, worker, workers)
+            rows = self._mixture.parts(self.global_rank, worker, workers)
             parts = [draws.Shuffled(part, random) for part in rows] if self.shuffle else rows
         if "generator" in loaded and not loaded["parts"]:
             random.set_state(tuple(loaded["generator"]))
-        shares = self.mixture.shares(self.global_rank, worker, workers)
+        shares = self._mixture.shares(self.global_rank, worker, workers)
         current.stream = draws.Draws(parts, shares, random, loaded.get("parts"))
         if loaded.get("parts"):
             random.set_state(tuple(loaded["generator"]))

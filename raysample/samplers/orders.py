@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 Indices = NDArray[np.signedinteger[Any]]
 Order = Callable[[Indices], Indices]
 """Maps positions to rows."""
-Randperm = Callable[[int, torch.Generator], Indices]
+Randperm = Callable[[int, torch.Generator, int], Indices]
 
 PIECE = 8192
 
 
-def randperm(n: int, generator: torch.Generator) -> Indices:
-    """The values of `torch.randperm`, which do not depend on the dtype, in half the memory where they fit."""
-    dtype = torch.int32 if n < 2**31 else torch.int64
+def randperm(n: int, generator: torch.Generator, skipped: int = 0) -> Indices:
+    """The values of `torch.randperm` after `skipped` earlier calls, in half the memory where they fit."""
+    dtype = torch.int32 if n < 2**31 else torch.int64  # The values do not depend on it.
+    for _ in range(skipped):
+        torch.randperm(n, generator=generator, dtype=dtype, device="cpu")
     return torch.randperm(n, generator=generator, dtype=dtype, device="cpu").numpy()
 
 
@@ -34,16 +36,16 @@ class Orders:
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._permute = permute
 
-    def draw(self, n: int) -> Order:
+    def draw(self, n: int, skipped: int = 0) -> Order:
         if self._generator is None:
             return lambda at: at
-        rows = self._permute(n, self._generator)
+        rows = self._permute(n, self._generator, skipped)
         return lambda at: rows[at].astype(np.int64)
 
     def endless(self, n: int, start: int, step: int) -> Iterator[Indices]:
         """Yields positions start, start + step, ... of order after order of `n` rows."""
-        if self._generator is None:
-            start %= n
+        skipped = (start - start % step) // n  # The same for all who take turns, so that they can share the work.
+        start -= skipped * n
         while True:
-            yield from map(self.draw(n), positions(start, n, step))
-            start += len(range(start, n, step)) * step - n
+            yield from map(self.draw(n, skipped), positions(start, n, step))
+            start, skipped = start + len(range(start, n, step)) * step - n, 0

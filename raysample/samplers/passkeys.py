@@ -1,10 +1,10 @@
 """Reads a DataLoader's sampler pass by pass, and looks into a later pass without disturbing it."""
 
+import base64
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,33 +27,47 @@ def epoch(sampler: Any) -> int | None:
     return int(value) if hasattr(inner, "set_epoch") and isinstance(value, int | np.integer) else None
 
 
-def draw_seed(sampler: Any) -> int | None:
-    """A seed from the generator of one of torch's random samplers. None for any other sampler."""
+def generator(sampler: Any) -> torch.Generator | None:
+    """What a sampler without epochs draws from, if that can be seen. It may be torch's global generator."""
     inner = orderer(sampler)
-    if not isinstance(inner, _RANDOM) or hasattr(inner, "set_epoch"):
+    if hasattr(inner, "set_epoch"):
         return None
-    return int(torch.randint(2**62, (), generator=inner.generator, device="cpu"))
+    if isinstance(own := getattr(inner, "generator", None), torch.Generator):
+        return own
+    return torch.default_generator if isinstance(inner, _RANDOM) else None
 
 
-def keys(sampler: Any, seed: int | None) -> Iterator[Any]:
-    """One pass. A seed makes that of a random sampler repeatable, and so possible to foresee and to resume."""
-    if seed is not None:
-        sampler = copy.copy(sampler)
-        if orderer(sampler) is not sampler:
-            sampler.sampler = copy.copy(sampler.sampler)
-        orderer(sampler).generator = torch.Generator().manual_seed(seed)
-    return iter(cast(Iterable[Any], sampler))
+def saved(source: torch.Generator) -> str:
+    return base64.b64encode(source.get_state().numpy().tobytes()).decode()
 
 
-def guess(sampler: Any, dataset: Any, seed: int | None, next_epoch: int, count: int) -> list[Any]:
-    """The first keys that a copy of the sampler gives for `next_epoch`, or none if it cannot say."""
+def restore(source: torch.Generator, state: str) -> None:
+    source.set_state(torch.frombuffer(bytearray(base64.b64decode(state)), dtype=torch.uint8))
+
+
+def draw_seed(source: torch.Generator | None) -> int:
+    """The draw that a DataLoader makes for its workers. It moves the order of a sampler that shares the generator."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=source))
+
+
+def guess(
+    sampler: Any, dataset: Any, source: torch.Generator | None, seeds_workers: bool, next_epoch: int, count: int
+) -> list[Any]:
+    """The first keys that a copy of the sampler gives for `next_epoch`, or none if it cannot say.
+
+    `source` is the loader's generator, and `seeds_workers` whether the loader will draw from it before that pass.
+    """
     inner = orderer(sampler)
-    held = [dataset, getattr(inner, "dataset", None), getattr(inner, "data_source", None)]
+    unchanged = ("dataset", "data_source", *(("indices", "weights") if type(inner) in _RANDOM else ()))
+    held = [dataset, *(getattr(inner, name, None) for name in unchanged)]
     held += [value for value in getattr(inner, "__dict__", {}).values() if isinstance(value, Dataset)]
     # The real sampler is asked for the real pass, and raises then whatever is wrong with it.
     with contextlib.suppress(Exception), borrowed_generators():
-        twin = sampler if seed is not None else copy.deepcopy(sampler, {id(data): data for data in held})
+        twin, source = copy.deepcopy((sampler, source), {id(data): data for data in held})
         if hasattr(inner, "set_epoch"):
             orderer(twin).set_epoch(next_epoch)
-        return list(itertools.islice(keys(twin, seed), count))
+        keys = iter(twin)
+        if seeds_workers:
+            draw_seed(source)
+        return list(itertools.islice(keys, count))
     return []

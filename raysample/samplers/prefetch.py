@@ -43,6 +43,9 @@ class Prefetcher:
         keys: dict[str, Any] = {"batch_sampler": self._feed}
         if outer.batch_sampler is None:
             keys = {"sampler": self._feed, "batch_size": None}
+        # The outer loader draws from the real generator, as often as a plain one. This copy gives the same first seed.
+        source = outer.generator or torch.default_generator
+        twin = torch.Generator(source.device).set_state(source.get_state())
         self._loader = DataLoader(
             outer.dataset,
             num_workers=outer.num_workers,
@@ -51,7 +54,7 @@ class Prefetcher:
             timeout=outer.timeout,
             worker_init_fn=outer.worker_init_fn,
             multiprocessing_context=outer.multiprocessing_context,
-            generator=outer.generator,
+            generator=twin if twin.device == torch.empty(()).device else outer.generator,
             prefetch_factor=outer.prefetch_factor,
             persistent_workers=outer.num_workers > 0,
             **keys,

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
+from raysample.loading.seeding import borrowed_generators
 from raysample.samplers import checks, passkeys
 from raysample.samplers.base import Port
 from raysample.samplers.nemo import ConcatDataset
@@ -20,8 +22,10 @@ _T = TypeVar("_T")
 class _Place:
     """Enough to open a pass again, and how much of it has been delivered."""
 
-    seed: int | None
-    """Of this pass, for torch's random samplers."""
+    generator: str | None
+    """The state from which the sampler's generator began. The global one's is kept only once it has been drawn from."""
+    seeds_workers: bool
+    """Whether a seed for the workers is drawn between that state and the pass."""
     epoch: int | None
     """The sampler's, or the `ConcatDataset`'s."""
     port: dict[str, Any] | None
@@ -46,10 +50,13 @@ class MultiEpochsDataLoader(DataLoader[_T]):
         if self._iterable and self.num_workers:
             # With no indices to guess, the workers only persist. DataLoader's __setattr__ guards this attribute.
             self.__dict__["persistent_workers"] = True
-        self._keys = self.sampler if self.batch_sampler is None else self.batch_sampler
+        self._keys: Iterable[Any] = self.sampler if self.batch_sampler is None else self.batch_sampler
         self._orderer = passkeys.orderer(self._keys)
         self._endless = bool(getattr(self._orderer, "endless", False))
-        self._first_seed = passkeys.draw_seed(self._keys)
+        is_given = any(self.sampler is argument for argument in (*args, *kwargs.values()))
+        if isinstance(self.sampler, RandomSampler) and not is_given and self.generator is None:
+            # shuffle=True. With a generator of its own, the next pass can be foreseen whatever the loop draws.
+            self.sampler.generator = torch.Generator(torch.empty(()).device).manual_seed(passkeys.draw_seed(None))
         self._prefetcher: Prefetcher | None = None
         self._batches: Iterator[_T] = iter(())
         self._place: _Place | None = None
@@ -110,8 +117,13 @@ class MultiEpochsDataLoader(DataLoader[_T]):
         last = self._place
         if last and self._endless:
             return dataclasses.replace(last, earlier=last.earlier + last.yielded, yielded=0)
-        seed = last.seed + 1 if last and last.seed is not None else self._first_seed
-        return _Place(seed, self._epoch(), self._orderer.opening_state() if isinstance(self._orderer, Port) else None)
+        own = self._own_generator()
+        port = self._orderer._opening_state() if isinstance(self._orderer, Port) else None
+        return _Place(passkeys.saved(own) if own else None, not (last and self.persistent_workers), self._epoch(), port)
+
+    def _own_generator(self) -> torch.Generator | None:
+        source = passkeys.generator(self._keys)
+        return None if source is torch.default_generator else source
 
     def _open(self, place: _Place, next_epoch: int) -> Iterator[_T]:
         done = place.earlier + place.yielded
@@ -119,11 +131,20 @@ class MultiEpochsDataLoader(DataLoader[_T]):
             return itertools.islice(super().__iter__(), done, None)
         if place.port and done:
             self._orderer.load_state_dict(place.port)  # The sampler's own state, if loaded too, is further ahead.
-        next_seed = None if place.seed is None else place.seed + 1
+        own = self._own_generator()
+        if own and place.generator:
+            passkeys.restore(own, place.generator)
         self._prefetcher = self._prefetcher or Prefetcher(self)
+        keys = iter(self._keys)
+        if place.seeds_workers:
+            passkeys.draw_seed(self.generator)
+            place.seeds_workers, place.generator = False, passkeys.saved(own) if own else None
+        # Nothing here may refer to this loader: in a cycle, its workers would outlive it.
         return self._prefetcher.load(
-            itertools.islice(passkeys.keys(self._keys, place.seed), done, None),
-            functools.partial(passkeys.guess, self._keys, self.dataset, next_seed, next_epoch),
+            itertools.islice(_recorded(keys, passkeys.generator(self._keys), place), done, None),
+            functools.partial(
+                passkeys.guess, self._keys, self.dataset, self.generator, not self.persistent_workers, next_epoch
+            ),
         )
 
     def _deliver(self, place: _Place) -> Iterator[_T]:
@@ -145,3 +166,14 @@ class MultiEpochsDataLoader(DataLoader[_T]):
                 "This iterator's workers went to a later iter() of the same MultiEpochsDataLoader. "
                 "Use one iterator at a time, or a loader for each."
             )
+
+
+def _recorded(keys: Iterator[Any], source: torch.Generator | None, place: _Place) -> Iterator[Any]:
+    """Notes the generator's state when the first key is asked for, which is when a sampler draws its order."""
+    if source is torch.default_generator and place.generator:
+        with borrowed_generators():  # A resumed pass. The global generator is the trainer's to restore.
+            passkeys.restore(source, place.generator)
+            keys = itertools.chain(list(itertools.islice(keys, 1)), keys)
+    elif source:
+        place.generator = passkeys.saved(source)
+    yield from keys

@@ -97,6 +97,29 @@ def test_gather_keeps_structure_and_copies_reused_buffers():
     assert (found["pair"][0].tolist(), found["pair"][1]) == (list(range(9)), list("012345678"))
 
 
+@pytest.mark.parametrize("batch", [1, 2, 3, 4])
+def test_gather_takes_collated_strings_as_rows(batch):
+    loader = loader_of([(row, 10 * row, f"{row}.png") for row in range(6)], batch)
+    names = [f"{row}.png" for row in range(6)]
+    assert loader.gather(lambda batch: batch[2]) == names
+    x, y, paths = loader.gather(tuple)
+    assert (x.tolist(), y.tolist(), paths) == (list(range(6)), list(range(0, 60, 10)), names)
+
+
+@pytest.mark.parametrize(("rows", "batch"), [(4, 2), (5, 2), (6, 3)])
+@pytest.mark.parametrize("other", [abs, torch.Tensor.tolist, lambda x: {"x": x}, lambda x: tuple(map(str, x))])
+def test_several_results_in_a_list_are_never_taken_for_rows(rows, batch, other):
+    with pytest.raises(ValueError, match=r"several results.*tuple"):
+        loader_of(range(rows), batch).gather(lambda batch: [batch, other(batch)])
+
+
+@pytest.mark.parametrize(("lengths", "batch"), [([2, 2, 2, 3], 2), ([2] * 5, 2), ([1] * 3, 1)])
+def test_rows_may_be_as_long_as_a_batch_is_large(lengths, batch):
+    loader = loader_of(rs.InOrder(range(len(lengths))), batch)
+    found = loader.gather(lambda batch: [row.repeat(lengths[row]) for row in batch])
+    assert [each.tolist() for each in found] == [[row] * length for row, length in enumerate(lengths)]
+
+
 def test_pieces_of_packed_documents_are_gathered_in_order():
     lengths = [3, 20, 0, 8, 5]
     loader = loader_of(documents(lengths), rs.Packed(2, 8, lengths))
@@ -116,15 +139,18 @@ def test_a_pass_is_whole_or_refused():
 
 
 @pytest.mark.parametrize(
-    "plan",
+    ("plan", "advice"),
     [
-        rs.Plan(range(10), 4, drop_last=True),
-        rs.Plan(rs.Weighted(range(10), np.ones(10)), 4),
-        rs.Plan(rs.Mix({"a": range(5), "b": range(5)}, one_source_per_step=True), 4),
+        (rs.Plan(range(10), 4, drop_last=True), "no weights, drop_last"),
+        (rs.Plan(rs.Weighted(range(10), np.ones(10)), 4), "no weights, drop_last"),
+        (
+            rs.Plan(rs.Mix({"a": range(5), "b": range(5)}, one_source_per_step=True), 4),
+            "one_source_per_step.*one plan for each source",
+        ),
     ],
 )
-def test_a_pass_that_is_not_every_row_once_is_warned_of(plan):
-    with pytest.warns(UserWarning, match="every row of source") as caught:
+def test_a_pass_that_is_not_every_row_once_is_warned_of(plan, advice):
+    with pytest.warns(UserWarning, match=f"every row of source.*{advice}") as caught:
         rs.Loader(plan).reduce(abs)
     assert caught[0].filename == __file__
 

@@ -12,7 +12,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
 import raysample as rs
 from raysample import samplers
@@ -167,6 +167,52 @@ def test_a_size_argument_with_another_name_must_be_passed():
             rs.Ported(Shards, range(16), ranks=2, **arguments)
     assert rs.Plan(rs.Ported(Shards, range(16), ranks=2, num_shards=2), 4).batch(0).index.tolist() == [0, 2, 1, 3]
     assert rs.Plan(rs.Ported(Shards, range(16), ranks=1), 4).batch(0).index.tolist() == [0, 1, 2, 3]
+
+
+class BatchFirst(DistributedSampler):
+    def __init__(self, batch_size, dataset=None, num_replicas=None, rank=None):
+        super().__init__(dataset, num_replicas, rank, shuffle=False)
+
+
+class OptionFirst(DistributedSampler):
+    def __init__(self, shuffle=False, data_source=None, num_replicas=None, rank=None):
+        super().__init__(data_source, num_replicas, rank, shuffle)
+
+
+class PassesOn(DistributedSampler):
+    def __init__(self, batch_size, **rest):
+        super().__init__(shuffle=False, **rest)
+
+
+class Renames(DistributedSampler):
+    def __init__(self, data, **rest):
+        super().__init__(data, shuffle=False, **rest)
+
+
+class SetsSeed(DistributedSampler):
+    def __init__(self, data, **rest):
+        super().__init__(data, seed=5, **rest)
+
+
+class BySize:
+    def __init__(self, size, rank, world_size):
+        self.range = rank, size, world_size
+
+    def __iter__(self):
+        return iter(range(*self.range))
+
+
+@pytest.mark.parametrize("cls", [BatchFirst, OptionFirst, PassesOn, Renames])
+def test_the_data_goes_to_its_argument_wherever_that_stands(cls):
+    assert rs.Plan(rs.Ported(cls, range(6), ranks=2), 4).batch(0).index.tolist() == [0, 2, 1, 3]
+
+
+def test_arguments_that_do_not_suit_are_explained():
+    with pytest.raises(ValueError, match=r"multiple values.*'seed'.*instead of \*\*kwargs"):
+        rs.Plan(rs.Ported(SetsSeed, range(6), ranks=2), 4)
+    with pytest.raises(ValueError, match=r"The data went to 'size'.*the length 6"):
+        rs.Plan(rs.Ported(BySize, range(6), ranks=2), 4)
+    assert rs.Plan(rs.Ported(BySize, range(6), ranks=2, size=6), 4).batch(0).index.tolist() == [0, 2, 1, 3]
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])

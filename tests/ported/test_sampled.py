@@ -16,6 +16,7 @@ from raysample import samplers
 from raysample.ported import runs
 from tests import helpers
 from tests.samplers.originals import build, take
+from tests.samplers.originals import order as original_order
 
 PORTS = {
     "DistributedSampler": {"dataset_repeat": 2},
@@ -97,11 +98,31 @@ def test_filler_keeps_short_ranks_in_step_and_counts_each_row_once():
 
 def test_virtual_ranks_share_their_permutations(monkeypatch):
     sizes = []
-    monkeypatch.setattr(
-        runs, "randperm", lambda n, generator, real=runs.randperm: sizes.append(n) or real(n, generator)
-    )
+    monkeypatch.setattr(runs, "randperm", lambda n, *rest, real=runs.randperm: sizes.append(n) or real(n, *rest))
     ported("DistributedSampler", n=64, ranks=8).batch(0)
     assert sizes == [64, 8, 8]
+
+
+@pytest.mark.parametrize("name", ["TrainingSampler", "NaiveSampler", "NodeDistributedSampler"])
+@pytest.mark.parametrize(("n", "drop_last"), [(3, False), (23, False), (23, True), (64, False)])
+def test_an_endless_port_jumps_to_a_late_step(name, n, drop_last, monkeypatch):
+    plan, collected = ported(name, n, drop_last=drop_last), []
+    monkeypatch.setattr(runs, "collect", lambda *given, real=runs.collect: collected.append(1) or real(*given))
+    late = 300 * plan.steps_in_epoch(0) + 1
+    steps = [late, late + 9, late + 900, 40]
+    found = [plan.batch(late).index.tolist()]
+    assert len(collected) == 4  # One epoch of each rank.
+    found += [plan.batch(step).index.tolist() for step in steps[1:]]
+    streams = [take(original_order(name, n, 4, rank, 2, 7, 0), 2 * max(steps) + 2) for rank in range(4)]
+    assert found == [[row for rows in streams for row in rows[2 * step : 2 * step + 2]] for step in steps]
+
+
+def test_virtual_ranks_share_a_jump(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(torch, "randperm", lambda n, real=torch.randperm, **rest: drawn.append(n) or real(n, **rest))
+    plan = ported("TrainingSampler", n=101, ranks=8)
+    plan.batch(100 * plan.steps_in_epoch(0))
+    assert len(drawn) < 105
 
 
 class Balanced:

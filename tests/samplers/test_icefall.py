@@ -63,7 +63,7 @@ def test_lengths_past_32_bits():
         (lambda: LmDataset(pa.array([[0], None]), WORDS, [2, 0], 3, 4), "1 null rows"),
         (lambda: LmDataset([[0]], WORDS, [2, 2], 3, 4), "2 entries for 1 sentences"),
         (lambda: LmDataset([[0]], WORDS, [2], 3, 0), "batch_size .* not 0"),
-        (lambda: LmDatasetCollate(1, 2, 0)([[[1]], [[2]]]), "batch_size=1"),
+        (lambda: LmDatasetCollate(1, 2, 0)([[[1]], [[2]]]), "batch_size=1.*micro_batch=1"),
     ],
 )
 def test_refusals(make, message):

@@ -155,3 +155,19 @@ def test_worker_init_fn():
     torch.manual_seed(2**32 + 7)
     samplers.worker_init_fn(3)
     assert (np.random.rand(), random.random()) == (np.random.RandomState(7).rand(), random.Random(7).random())
+
+
+def test_only_promised_names_are_public():
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    state = {"state_dict", "load_state_dict", "set_epoch", "epoch", "seed", "shuffle"}
+    sampler = {*state, "endless", "dataset", "num_replicas", "rank", "num_samples", "total_size"}
+    sampler |= {"local_rank", "local_size", "dataset_repeat"}
+    sampler |= {"world_size", "dataset_len", "glb_batch_size", "batch_size", "filling", "iters_per_ep", "gener_indices"}
+    assert set().union(*(public(port(name)) for name in FINITE + ENDLESS)) == sampler
+    concat = {*state, "datasets", "length", "kind", "global_rank", "world_size"}
+    assert public(samplers.ConcatDataset([range(3)])) == concat
+    assert public(samplers.MultiEpochsDataLoader([0])) - public(DataLoader([0])) == {"state_dict", "load_state_dict"}
+    text = samplers.LmDataset([[0]], [[1]], [1], 1, 1)
+    assert (public(text), public(text[0])) == ({"sentences", "words"}, {"tolist"})

@@ -1,9 +1,17 @@
 import os
 import random
+import weakref
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, Sampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from raysample import samplers
 from raysample.samplers import MultiEpochsDataLoader
@@ -57,6 +65,60 @@ def test_equals_a_plain_loader_under_the_same_calls(workers, batch_size, sampler
     calls = [(0, None), (1, None), (2, 2), (3, None), (None, None), (None, None), (9, 5), (9, None), (0, 1), (1, None)]
     loader = MultiEpochsDataLoader(ROWS, batch_size, sampler=sampler(), num_workers=workers)
     assert run(loader, calls) == run(DataLoader(ROWS, batch_size, sampler=sampler()), calls)
+
+
+RANDOM = {
+    "random": lambda generator: RandomSampler(ROWS, generator=generator),
+    "replacement": lambda generator: RandomSampler(ROWS, True, 70, generator),
+    "subset": lambda generator: SubsetRandomSampler(ROWS[3:], generator),
+    "weighted": lambda generator: WeightedRandomSampler(range(1, 23), 22, generator=generator),
+}
+
+
+def drawing(cls, kind, source, seed=1, data=ROWS, **options):
+    """A loader whose sampler has its own generator, shares the loader's, or draws from the global one."""
+    torch.manual_seed(seed)
+    generator = None if source == "global" else torch.Generator().manual_seed(seed)
+    return cls(data, 4, sampler=RANDOM[kind](generator), generator=generator if source == "shared" else None, **options)
+
+
+@pytest.mark.parametrize("source", ["own", "shared", "global"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in RANDOM),
+        ("random", {"num_workers": 1}),
+        ("replacement", {"num_workers": 2, "persistent_workers": True}),
+    ],
+)
+def test_torchs_random_samplers_keep_their_order(kind, source, options):
+    calls = [(None, stop) for stop in (None, None, 1, None, 0, 5, None)]
+    found, plain = (run(drawing(cls, kind, source, **options), calls) for cls in (MultiEpochsDataLoader, DataLoader))
+    assert found == plain
+
+
+@pytest.mark.parametrize("source", ["own", "shared", "global"])
+@pytest.mark.parametrize("stop", [0, 2, None])
+@pytest.mark.parametrize(("kind", "workers"), [*((kind, 0) for kind in RANDOM), ("random", 1)])
+def test_torchs_random_samplers_resume(kind, workers, source, stop, tmp_path):
+    loader = drawing(MultiEpochsDataLoader, kind, source, num_workers=workers)
+    list(loader)
+    batches = iter(loader)
+    take(batches, stop)
+    state, global_state = through_files(loader.state_dict(), tmp_path), torch.get_rng_state()
+    expected = [] if stop is None else [[batch.tolist() for batch in batches]]
+    expected += run(loader, [(None, None)] * 2)
+    fresh = drawing(MultiEpochsDataLoader, kind, source, seed=2)
+    fresh.load_state_dict(state)
+    if source == "global":
+        torch.set_rng_state(global_state)
+    assert run(fresh, [(None, None)] * len(expected)) == expected
+
+
+@pytest.mark.parametrize("source", ["own", "shared", "global"])
+def test_a_random_samplers_next_epoch_is_foreseen(source):
+    loader = drawing(MultiEpochsDataLoader, "random", source, data=Stamped(), num_workers=1, collate_fn=list)
+    assert [reads for _ in range(3) for batch in loader for _, _, reads in batch] == list(range(1, 67))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -132,6 +194,14 @@ def test_the_pass_after_an_error_is_whole():
     with pytest.raises(OSError, match="unreadable"):
         list(loader)
     assert torch.cat(list(loader)).tolist() == list(ROWS)
+
+
+def test_a_dropped_loader_is_freed_at_once_and_its_workers_with_it():
+    loader = MultiEpochsDataLoader(ROWS, 4, shuffle=True, num_workers=1)
+    take(loader, 1)
+    reference = weakref.ref(loader)
+    del loader
+    assert reference() is None
 
 
 def test_refusals():
