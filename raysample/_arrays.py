@@ -1,5 +1,6 @@
 """Names for the kinds of array that the package passes around."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,3 +9,11 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Ints: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.uint64]
+
+
+def rows_of(array: Any, rows: Any) -> Any:
+    """`array[rows]`, also for a tensor of a dtype that an older torch cannot index, such as uint16."""
+    try:
+        return array[rows]
+    except RuntimeError:
+        return sys.modules["torch"].stack([array[row] for row in rows.tolist()])

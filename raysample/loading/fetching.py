@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset, default_collate
 
-from raysample._arrays import Ints
+from raysample._arrays import Ints, rows_of
 from raysample.batching.batch import Batch
 from raysample.batching.course import Course
 from raysample.batching.windowed import packing_of
@@ -139,10 +139,7 @@ def _by_source(rows: Batch, sources: int) -> tuple[list[tuple[int, Any]], Ints |
 def _gather(tensors: Sequence[torch.Tensor], rows: Ints) -> list[torch.Tensor]:
     """The batch that `default_collate` makes of a `TensorDataset`'s rows, without a tensor for each row."""
     index = torch.from_numpy(rows.copy())
-    try:
-        return [tensor[index] for tensor in tensors]
-    except RuntimeError:  # Not every torch can index every dtype.
-        return [torch.stack([tensor[row] for row in rows.tolist()]) for tensor in tensors]
+    return [rows_of(tensor, index) for tensor in tensors]
 
 
 def _read(reader: Any, rows: Ints, collation: Collation) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from raysample._arrays import Ints
+from raysample._arrays import Ints, rows_of
 from raysample._checks import is_instance
 
 _MOST_ROWS = 16_384
@@ -48,7 +48,7 @@ def fingerprint_sequence(data: Any, depth: int = _DEEPEST) -> str | None:
     if isinstance(data, range):
         return digest(data.start, data.step, len(data))
     if isinstance(data, np.ndarray) or _is_tensor(data):
-        return fingerprint_rows(len(data), data.__getitem__) if data.ndim else None
+        return fingerprint_rows(len(data), lambda rows: rows_of(data, rows)) if data.ndim else None
     if type(data) in (list, tuple) or (type(data) is dict and depth == _DEEPEST):
         return fingerprint_rows(len(data), lambda rows: [data[row] for row in rows.tolist()])
     if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
