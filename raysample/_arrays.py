@@ -1,4 +1,4 @@
-"""Names for the kinds of array that the package passes around."""
+"""Names for the kinds of array that the package passes around, and how to take rows of any."""
 
 import sys
 from typing import Any, TypeAlias

@@ -1,5 +1,7 @@
 """Windows that hold a row more than once."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -45,6 +47,11 @@ def draws_of(batches):
     return np.sort((column(batches, "draw") * 2 + column(batches, "source")) * 2**20 + column(batches, "index"))
 
 
+@cache
+def fixed_draws(rows, percent):
+    return draws_of(epoch_of(upweighted("fixed", rows, percent)))
+
+
 def test_copies_are_numbered_by_source_and_row():
     draws = Batch(np.array([4, 0, 4, 4, 1, 0, 4]), np.array([0, 1, 1, 0, 0, 1, 0]), np.arange(7))
     assert [each.tolist() for each in copies_in(draws)] == [[1, 5, 0, 3, 6], [0, 1, 0, 1, 2], [2, 2, 3, 3, 3]]
@@ -71,7 +78,7 @@ def test_copies_are_numbered_by_source_and_row():
 def test_the_documented_repeats_and_padding(kind, rows, percent, one_source_per_step, expected):
     batches = epoch_of(upweighted(kind, rows, percent, one_source_per_step=one_source_per_step))
     assert (100 * repeated(batches, 1), 100 * padding(batches)) == pytest.approx(expected, abs=0.05)
-    assert np.array_equal(draws_of(batches), draws_of(epoch_of(upweighted("fixed", rows, percent))))
+    assert np.array_equal(draws_of(batches), fixed_draws(rows, percent))
     assert not one_source_per_step or all(len(set(batch.source.tolist())) == 1 for batch in batches)
 
 
