@@ -171,8 +171,8 @@ def train(config: dict[str, Any]) -> None:
                 torch.save(saved, Path(folder, "model.pt"))
                 loader.save(folder)
             ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder) if is_first else None)
-        if is_first and validate:
-            print(f"step {done:>6}   held-out loss {metrics['val_loss']:.3f} nats a byte", flush=True)
+        if is_first and validate:  # Ray Train would show a `print` twice.
+            sys.stdout.write(f"step {done:>6}   held-out loss {metrics['val_loss']:.3f} nats a byte\n")
 
     warned = False
     while done < config["steps"]:
