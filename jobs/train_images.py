@@ -8,6 +8,7 @@ Run it again under the same --name, on any number of workers, and it goes on wit
 """
 
 import argparse
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,7 +118,9 @@ def train(config: dict[str, Any]) -> None:
         if ray.train.get_context().get_world_rank():
             ray.train.report(metrics)
             continue
-        print(f"epoch {epoch + 1:>3}   accuracy {metrics['accuracy']:.1%}", flush=True)
+        sys.stdout.write(
+            f"epoch {epoch + 1:>3}   accuracy {metrics['accuracy']:.1%}\n"
+        )  # Ray would show a print twice.
         with tempfile.TemporaryDirectory() as folder:
             torch.save([network.state_dict(), optimizer.state_dict()], Path(folder, "model.pt"))
             loader.save(folder)

@@ -9,6 +9,7 @@ on any number of workers, and it goes on with the same batches.
 
 import argparse
 import pydoc_data.topics
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,7 +83,8 @@ def train(config: dict[str, Any]) -> None:
         metrics = {"epochs": loader.epoch, "loss": float(totals[0] / totals[1]), "tokens": int(totals[1])}
         with tempfile.TemporaryDirectory() as folder:
             if dist.get_rank() == 0:
-                print("epoch {epochs:>3}   loss {loss:.3f}".format(**metrics), flush=True)
+                # Ray Train would show a `print` twice.
+                sys.stdout.write("epoch {epochs:>3}   loss {loss:.3f}\n".format(**metrics))
                 for name, part in parts.items():
                     torch.save(part.state_dict(), Path(folder, name))
                 loader.save(folder)
