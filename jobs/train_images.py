@@ -118,9 +118,8 @@ def train(config: dict[str, Any]) -> None:
         if ray.train.get_context().get_world_rank():
             ray.train.report(metrics)
             continue
-        sys.stdout.write(
-            f"epoch {epoch + 1:>3}   accuracy {metrics['accuracy']:.1%}\n"
-        )  # Ray would show a print twice.
+        # Ray Train would show a `print` twice.
+        sys.stdout.write(f"epoch {epoch + 1:>3}   accuracy {metrics['accuracy']:.1%}\n")
         with tempfile.TemporaryDirectory() as folder:
             torch.save([network.state_dict(), optimizer.state_dict()], Path(folder, "model.pt"))
             loader.save(folder)
