@@ -18,6 +18,14 @@ def keep_to_loopback() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False  # The variable is read only when Ray is imported.
 
 
+def local_clusters() -> list[str]:
+    """The addresses of the clusters that have a node on this machine. A driver can join no other."""
+    from ray._private.services import find_gcs_addresses
+
+    find_gcs_addresses.cache_clear()
+    return sorted(find_gcs_addresses())
+
+
 def arrow_blocks(materialized: Any) -> list[Any]:
     """References to a materialised Dataset's blocks as Arrow tables, in the order of its rows."""
     return list(materialized.to_arrow_refs())

@@ -24,7 +24,8 @@ def show(answer: Answer, *, as_json: bool, full: bool = False) -> None:
     if as_json:
         print(json.dumps(answer, allow_nan=False))
         return
-    views = {"overview": _overview, "step": _step, "row": _row, "diff": _diff, "status": _status, "steer": _steer}
+    views = {"overview": _overview, "step": _step, "row": _row, "diff": _diff}
+    views |= {"runs": _runs, "status": _status, "steer": _steer}
     views[answer["answer"]](answer, full)
     for note in answer.get("notes", ()):
         terminal.note(note)
@@ -188,6 +189,24 @@ def _diff(answer: Answer, full: bool) -> None:
     keys = ", ".join(next(filter(None, answer["rows"]), [()])[0])
     differing = ([location, *pair] for location, pair in pairs if pair[0] != pair[1])
     terminal.table([">place", f"A ({keys})", "B"], differing, None if full else _LIST // 2)
+
+
+def _runs(answer: Answer, full: bool) -> None:
+    def label(run: Answer) -> str:
+        return f"{run['name'] or '?'}" + f" ({run['config_name']})" * (run["config_name"] not in (None, run["name"]))
+
+    if not answer["runs"]:
+        terminal.say("No run is live on this cluster.")
+        return
+    figures = {"step": ">step", "epoch": ">epoch", "world_size": ">workers", "attempt": ">attempt"}
+    rows = (
+        [label(run), run["state"], key, *("" if dataset.get(field) is None else dataset[field] for field in figures)]
+        for run in answer["runs"]
+        for key, dataset in (run["datasets"] or {"": {}}).items()
+    )
+    terminal.table(["run", "state", "dataset", *figures.values()], rows)
+    if any(run["name"] is None for run in answer["runs"]):
+        terminal.note("? is a run that has given no name. It is starting, or its node or its storage is down")
 
 
 def _status(answer: Answer, full: bool) -> None:

@@ -2,20 +2,26 @@
 
 import logging
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, NamedTuple
 
 import ray
 
-from raysample._checks import brief
-from raysample.train.handle import RunHandle, connect
+from raysample._checks import amount, brief
+from raysample.cli import terminal
+from raysample.train.handle import NoSuchRunError, RunHandle, connect, find_run, list_runs
+from raysample.train.joining import Caller, join
 
 
-def status(name: str, key: str | None, address: str, timeout: float) -> dict[str, Any]:
-    with _run(name, key, address, timeout) as run:
-        return {"answer": "status", "name": name, **run.status()}
+def status(name: str | None, *, key: str | None, address: str, timeout: float, command: str) -> dict[str, Any]:
+    """`command` is what the user typed, for an error to offer as a job."""
+    with _joined(address, command, timeout):
+        if name is None:
+            return {"answer": "runs", "runs": list_runs(timeout)}
+        return {"answer": "status", "name": name, **_find(name, key, timeout).status()}
 
 
 def steer(
@@ -30,10 +36,13 @@ def steer(
     key: str | None,
     address: str,
     timeout: float,
+    command: str,
 ) -> dict[str, Any]:
     parsed, rows = _weights(weights), _rows(exclude)
     change: dict[str, Any]
-    with _run(name, key, address, timeout) as run:
+    with _joined(address, command, timeout), ExitStack() as stack:
+        run = _find(name, key, timeout)
+        stack.enter_context(_noting_an_interruption(name))
         if skip:
             step = run.skip(skip)
             change = {"skip": skip.stop - step}
@@ -80,15 +89,30 @@ def _rows(spelt: Sequence[str]) -> list[_Row]:
 
 
 @contextmanager
-def _run(name: str, key: str | None, address: str, timeout: float) -> Iterator[RunHandle]:
-    with redirect_stdout(sys.stderr):  # Ray prints notices of its own.
+def _joined(address: str, command: str, timeout: float) -> Iterator[None]:
+    amount("--timeout", timeout)
+    with redirect_stdout(sys.stderr), ExitStack() as stack:  # Ray prints notices of its own.
         if not ray.is_initialized():
-            try:
-                # To Ray, "local" means to start a new cluster, in which there would be no run.
-                ray.init("auto" if address == "local" else address, logging_level=logging.ERROR, log_to_driver=False)
-            except ConnectionError as error:
-                raise RuntimeError(
-                    f"found no Ray cluster at {address!r}: run this on one of its nodes, or give --address. "
-                    "For a run that has ended, use `raysample inspect` on its folder"
-                ) from error
-        yield connect(name, key, timeout=timeout)
+            join(address, Caller(command, "--address"), logging_level=logging.ERROR, log_to_driver=False)
+            stack.callback(ray.shutdown)  # Left until the exit, it would answer Ctrl-C with a traceback.
+        try:
+            yield
+        except ray.exceptions.RayError as error:
+            raise RuntimeError(f"the Ray cluster failed to answer ({error}): check that it is still up") from error
+
+
+def _find(name: str, key: str | None, timeout: float) -> RunHandle:
+    try:
+        return find_run(name, key, timeout)
+    except NoSuchRunError as error:
+        with terminal.progress(f"waiting up to {timeout:g} s, as {error}", None):
+            return connect(name, key, timeout=timeout)
+
+
+@contextmanager
+def _noting_an_interruption(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.note(f"the change may have been made all the same: see `raysample status {shlex.quote(name)}`")
+        raise

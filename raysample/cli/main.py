@@ -1,6 +1,8 @@
 """The commands and their options. Each imports what it needs only when it runs, so that --help answers at once."""
 
 import re
+import shlex
+import signal
 from importlib import import_module, resources
 from typing import Any
 
@@ -10,8 +12,14 @@ from raysample._checks import suggestion
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _key_option = click.option("--key", help="Which of the trainer's datasets. By default the only plan, or else 'train'.")
-_address_option = click.option("--address", envvar="RAY_ADDRESS", default="auto", help="The Ray cluster's address.")
+_address_option = click.option(
+    "--address",
+    envvar="RAY_ADDRESS",
+    default="auto",
+    help="The cluster, as HOST:PORT or ray://HOST:PORT. By default RAY_ADDRESS, or else this machine's.",
+)
 _timeout_option = click.option("--timeout", default=20.0, show_default=True, help="Seconds to wait for the run.")
+_TYPED = "raysample.arguments"
 
 
 def _steps(_: click.Context, option: click.Parameter, text: str | None) -> range | None:
@@ -27,13 +35,28 @@ def _steps(_: click.Context, option: click.Parameter, text: str | None) -> range
     return steps
 
 
+def _as_job() -> str:
+    """The command that was typed, without its address: a job finds its own cluster."""
+    typed, kept = iter(click.get_current_context().meta[_TYPED]), ["raysample"]
+    for word in typed:
+        if word == "--address":
+            next(typed, None)
+        elif not word.startswith("--address="):
+            kept.append(word)
+    return shlex.join(kept)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """A refusal is a message for the user, not a traceback."""
+        """A refusal or Ctrl-C gives the user a message, not a traceback."""
         try:
             return super().invoke(ctx)
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Another one must not interrupt the clean-up in Python.
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
         except (ValueError, RuntimeError, OSError) as error:
             from raysample.storage.location import shown
 
@@ -42,6 +65,7 @@ class _Commands(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in self.commands and not args[0].startswith("-") and not ctx.resilient_parsing:
             ctx.fail(f"No such command {args[0]!r}{suggestion(args[0], self.commands)}.")
+        ctx.meta[_TYPED] = list(args)
         return super().resolve_command(ctx, args)
 
 
@@ -100,16 +124,23 @@ def inspect(as_json: bool, full: bool, **options: Any) -> None:
 
 
 @main.command()
-@click.argument("name")
+@click.argument("name", required=False)
 @_key_option
 @_address_option
 @_timeout_option
 @_json_option
-def status(name: str, key: str | None, address: str, timeout: float, as_json: bool) -> None:
-    """Show a live run's progress, shares and wait for data."""
+def status(name: str | None, as_json: bool, **options: Any) -> None:
+    """List the cluster's live runs, or show one's progress, shares and wait for data.
+
+    \b
+      raysample status
+      raysample status train_lm
+    """
+    if name is None and options["key"] is not None:
+        raise click.UsageError("--key picks a dataset of one run: give that run's name, or leave --key out")
     from raysample.cli import display, live
 
-    display.show(live.status(name, key, address, timeout), as_json=as_json)
+    display.show(live.status(name, command=_as_job(), **options), as_json=as_json)
 
 
 @main.command()
@@ -140,4 +171,4 @@ def steer(as_json: bool, **options: Any) -> None:
         raise click.UsageError("--skip names its own steps, so leave --at out")
     from raysample.cli import display, live
 
-    display.show(live.steer(**options), as_json=as_json)
+    display.show(live.steer(command=_as_job(), **options), as_json=as_json)

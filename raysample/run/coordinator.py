@@ -15,6 +15,7 @@ from raysample.plan.time_limit import StillPlanningError, planning_for
 from raysample.run.history import WorkerGroup
 from raysample.run.journal import Journal, journal_keys
 from raysample.run.service import Barrier, NotReadyError, PlanService, fenced
+from raysample.run.status import summary_of
 
 _USUAL_KEY = "train"
 _PLANNING_SECONDS = 0.25
@@ -135,6 +136,12 @@ class Coordinator:
     async def names(self) -> list[str]:
         """What its runs may be found by."""
         return [name for name in (self._name, *self._runs) if name]
+
+    async def runs(self) -> list[dict[str, Any]]:
+        """A few figures on each of its runs. Until workers attach, there is one, with no dataset."""
+        statuses = {(name, key): status for name, key, status in self._statuses()}
+        found = {name: {key: statuses.get((name, key)) for key in run.keys} for name, run in self._runs.items()}
+        return [summary_of(name, self._name, plans) for name, plans in found.items()] or [summary_of(None, self._name)]
 
     async def steer(self, name: str | None, key: str | None, request_id: str, request: Request) -> int:
         address = self._address(name, key)

@@ -9,6 +9,7 @@ from raysample.run.history import History
 
 LOG_KEPT = 1000
 """How many of the latest changes a status shows."""
+_SUMMARISED = ("step", "epoch", "world_size", "attempt")
 
 
 def status_of(history: History, progress: Mapping[int, tuple[int, float]], leased: int) -> dict[str, Any]:
@@ -41,4 +42,20 @@ def status_of(history: History, progress: Mapping[int, tuple[int, float]], lease
             {"attempt": change.attempt, "time": change.time, **codec.write_change(change.resolved)}
             for change in history.changes[-LOG_KEPT:]
         ],
+    }
+
+
+def summary_of(
+    name: str | None, config_name: str | None, statuses: Mapping[str, Mapping[str, Any] | None] | None = None
+) -> dict[str, Any]:
+    """A run's entry in a list of runs. `statuses` has None for a plan whose position is not known at the moment."""
+    datasets = {
+        key: {field: status[field] if status else None for field in _SUMMARISED}
+        for key, status in (statuses or {}).items()
+    }
+    return {
+        "name": name or config_name,
+        "config_name": config_name,
+        "state": "running" if any((statuses or {}).values()) else "starting",
+        "datasets": datasets,
     }

@@ -106,6 +106,7 @@ class CoordinatorHandle:
         self.note = _typed(actor.note, Coordinator.note)
         self.change = _typed(actor.change, Coordinator.change)
         self.names = _typed(actor.names, Coordinator.names)
+        self.runs = _typed(actor.runs, Coordinator.runs)
         self.steer = _typed(actor.steer, Coordinator.steer)
         self.status = _typed(actor.status, Coordinator.status)
 

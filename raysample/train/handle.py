@@ -1,5 +1,6 @@
 """Watches and steers a live run from outside its job."""
 
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -8,15 +9,20 @@ from typing import Any, TypeVar
 
 import ray
 
-from raysample._checks import amount, suggestion
+from raysample._checks import amount, brief, suggestion
 from raysample.plan.changes import Request
 from raysample.run.service import NotReadyError
+from raysample.run.status import summary_of
 from raysample.storage.retry import retry
 from raysample.train.actor import NAMESPACE, CoordinatorHandle, Reply
+from raysample.train.joining import Caller, join
 
 _T = TypeVar("_T")
 _PAUSE = 0.25
-_NAME_SECONDS = 5
+_ASKING_SECONDS = 5
+_LEAST_SECONDS = 0.1
+"""To fetch an answer that has come already."""
+_SCRIPT = Caller("python your_script.py", "RAY_ADDRESS")
 
 
 class RunHandle:
@@ -72,12 +78,14 @@ class RunHandle:
             raise RuntimeError(f"waited {self._seconds:g} s for the run to be ready: {error}") from None
 
 
-class _NoSuchRunError(ValueError):
+class NoSuchRunError(ValueError):
     """It may be about to start."""
 
 
 def connect(name: str, key: str | None = None, *, timeout: float = 60) -> RunHandle:
     """Find a live run on the Ray cluster by the name in its `RunConfig` or its `DataConfig`.
+
+    Unless `ray.init` was called, it joins the cluster in `RAY_ADDRESS`, or else this machine's. It never starts one.
 
     Args:
         name: The run's name.
@@ -86,21 +94,35 @@ def connect(name: str, key: str | None = None, *, timeout: float = 60) -> RunHan
     """
     seconds = amount("timeout", timeout)
     if not ray.is_initialized():
-        ray.init(address="auto")  # Left to itself, Ray would start an empty cluster.
+        join(os.environ.get("RAY_ADDRESS"), _SCRIPT)
+    try:
+        return retry(lambda: find_run(name, key, seconds), _pauses(seconds), NoSuchRunError)
+    except NoSuchRunError as error:
+        raise NoSuchRunError(f"waited {seconds:g} s, and {error}") from None
 
-    def find() -> RunHandle:
-        runs = _live_runs()
-        found = [actor for actor, names in runs if name in names]
-        if len(found) > 1:
-            raise ValueError(f"{len(found)} live runs are called {name!r}: tell them apart with DataConfig(name=...)")
-        if not found:
-            known = sorted({other for _, names in runs for other in names})
-            raise _NoSuchRunError(
-                f"waited {seconds:g} s for a run called {name!r}{suggestion(name, known)}; the live runs are {known}"
-            )
+
+def find_run(name: str, key: str | None, seconds: float) -> RunHandle:
+    """As `connect`, with no wait for the run to appear."""
+    answers = _ask_all(lambda coordinator: coordinator.names(), _ASKING_SECONDS)
+    found = [actor for actor, names in answers if names and name in names]
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} live runs are called {name!r}: tell them apart with DataConfig(name=...)")
+    if found:
         return RunHandle(found[0], key, seconds, name)
+    known = sorted({other for _, names in answers for other in names or ()})
+    parts = [f"the live runs are {brief(known, 1000)}"] if known else []
+    if nameless := sum(not names for _, names in answers):
+        parts.append(f"{nameless} run(s) are starting or do not answer, and have given no name")
+    others = "; ".join(parts) or "the cluster has no live run. For one that has ended, use `raysample inspect`"
+    raise NoSuchRunError(f"no run is called {name!r}{suggestion(name, known)}: {others}")
 
-    return retry(find, _pauses(seconds), _NoSuchRunError)
+
+def list_runs(seconds: float) -> list[dict[str, Any]]:
+    """A few figures on every run of the cluster, by name. Those without a name come last."""
+    answers = _ask_all(lambda coordinator: coordinator.runs(), min(seconds, _ASKING_SECONDS))
+    silent = summary_of(None, None) | {"state": "no answer"}
+    runs = [run for _, answer in answers for run in answer or [silent]]
+    return sorted(runs, key=lambda run: (run["name"] is None, run["name"], run["state"]))
 
 
 def _pauses(seconds: float) -> Iterator[float]:
@@ -109,12 +131,21 @@ def _pauses(seconds: float) -> Iterator[float]:
         yield _PAUSE
 
 
-def _live_runs() -> list[tuple[Any, list[str]]]:
-    runs = []
+def _ask_all(ask: Callable[[CoordinatorHandle], Reply[_T]], seconds: float) -> list[tuple[Any, _T | None]]:
+    """Each coordinator and its answer, or None. They share the time, so that silent ones hold up no other."""
+    asked = []
     listed: Any = ray.util.list_named_actors(all_namespaces=True)
     for entry in listed:
         if entry["namespace"] == NAMESPACE:
-            with suppress(ValueError, RuntimeError):  # It has ended meanwhile, or is still starting.
+            with suppress(ValueError):  # It has ended meanwhile.
                 actor = ray.get_actor(entry["name"], NAMESPACE)
-                runs.append((actor, CoordinatorHandle(actor).names().get(_NAME_SECONDS, "give its name")))
-    return runs
+                asked.append((actor, ask(CoordinatorHandle(actor))))
+    deadline = time.monotonic() + seconds
+    return [(actor, _answer_by(deadline, reply)) for actor, reply in asked]
+
+
+def _answer_by(deadline: float, reply: Reply[_T]) -> _T | None:
+    try:
+        return reply.get(max(deadline - time.monotonic(), _LEAST_SECONDS), "say what it runs")
+    except (ValueError, RuntimeError):
+        return None
