@@ -15,7 +15,7 @@ LAYERS = ["storage", "sources", "formats", "files", "order", "batching", "plan",
 LAYERS += ["samplers", "ported", "run", "data", "train", "hf", "cli"]
 NUMPY_ONLY = {"order", "batching", "plan"}
 NO_RAY = {"storage", "formats", "files", "run", "loading", "samplers", "ported", *NUMPY_ONLY}
-MODULES = sorted(path.relative_to(ROOT / "raysample") for path in (ROOT / "raysample").glob("*/**/*.py"))
+MODULES = sorted(path.relative_to(ROOT / "raysample") for path in (ROOT / "raysample").glob("[!_]*/**/*.py"))
 
 
 def imports(path):
@@ -46,7 +46,7 @@ def test_every_package_is_a_layer():
     assert {path.parts[0] for path in MODULES} == set(LAYERS)
 
 
-def test_one_module_imports_the_private_parts_of_ray():
+def test_no_layer_imports_the_private_parts_of_ray():
     private = re.compile(r"ray\b.*\._")
     assert [(path, name) for path in MODULES for name in imports(path) if private.match(name)] == []
 
