@@ -38,11 +38,19 @@ def facts(answer: Answer) -> dict[str, str]:
         "skipped": answer.get("skipped") and f"{answer['skipped']:,}",
         "checkpoint": answer["saved_step"] is not None and f"step {answer['saved_step']:,}",
         "steps an epoch": answer["steps_in_epoch"] and f"{answer['steps_in_epoch']:,}",
+        "sampler": answer["sampler"] and _sampler_in_words(answer["sampler"]),
         "batch": _batch_in_words(answer["batch"], read_description(answer["batching"])),
         "padding": percent(answer["padding"]),
         "seed": str(answer["seed"]),
     }
     return {name: value for name, value in found.items() if value}
+
+
+def _sampler_in_words(sampler: Answer) -> str:
+    """As the arguments of `Ported`, without those that have their default."""
+    defaults = {"ranks": None, "ranks_per_node": 1, "loader_workers": 0}
+    given = {name: sampler[name] for name, default in defaults.items() if sampler[name] != default}
+    return ", ".join([sampler["name"], *(f"{name}={value}" for name, value in (given | sampler["arguments"]).items())])
 
 
 def _batch_in_words(size: float, batching: Answer) -> str:

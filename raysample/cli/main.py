@@ -93,14 +93,14 @@ def train(arguments: tuple[str, ...]) -> None:
 @click.option("--diff", metavar="OTHER", help="Find the first step at which another run or plan differs.")
 @click.option("--report", metavar="FILE.html", help="Write a self-contained page with charts.")
 @click.option("--steps", callback=_steps, metavar="[A:]B", help="The steps to go through. By default, the whole run.")
-@click.option("--plan", metavar="FILE", help="The run's plan file, for its rows' content and lengths.")
-@click.option("--diff-plan", metavar="FILE", help="The other run's plan file, if that is another.")
+@click.option("--plan", metavar="PLAN", help="The run's plan: a plan file, or FILE.py:NAME, which is run.")
+@click.option("--diff-plan", metavar="PLAN", help="The other run's plan, if that is another.")
 @click.option("--world-size", type=click.IntRange(1, 2**16), help="Shard --step over this many ranks.")
 @click.option("--full", is_flag=True, help="Do not shorten lists or the rows' content.")
 @_key_option
 @_json_option
 def inspect(as_json: bool, full: bool, **options: Any) -> None:
-    """Look into a plan file, a checkpoint or a run's folder.
+    """Look into a plan, a checkpoint or a run's folder.
 
     It needs no cluster. With no option, it shows what the plan draws from each source, and how it changes.
 
@@ -109,6 +109,7 @@ def inspect(as_json: bool, full: bool, **options: Any) -> None:
       raysample inspect ~/ray_results/train_lm --step 312
       raysample inspect ~/ray_results/train_lm --row code:17
       raysample inspect runs/monday --diff runs/tuesday
+      raysample inspect runs/monday --step 312 --plan train.py:make_plan
     """
     if len(asked := [f"--{name}" for name in ("step", "row", "diff", "report") if options[name] is not None]) > 1:
         raise click.UsageError(f"{' and '.join(asked)} are separate questions: ask one at a time")

@@ -86,4 +86,4 @@ def stored(source: Source) -> Source:
 
 def has_content(source: Source) -> bool:
     """Whether it is more than the range that stands in for data."""
-    return not isinstance(stored(source), SequenceSource)
+    return not (isinstance(inner := stored(source), SequenceSource) and isinstance(inner.data, range))

@@ -10,7 +10,7 @@ from raysample.plan.differences import differences, require_consent
 from raysample.plan.plan import Plan, compiled_of, with_history
 from raysample.plan.resume import obstacle, resumed
 from raysample.plan.state import SavedState, describe, file_name
-from raysample.run.checkpoints import read_state
+from raysample.run.checkpoints import find_checkpoint, lightning_advice
 from raysample.run.history import History
 from raysample.run.journal import Journal, journal_keys
 from raysample.storage.location import Location
@@ -32,8 +32,10 @@ def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, file
     compiled = compiled_of(plan)
     spec, stepper = compiled.spec, compiled.stepper
     description = describe(spec, {})
-    saved = read_state(filesystem, folder, key)
-    history = History(Journal(filesystem, folder if saved is None else location.parent.path, key).read(), spec, stepper)
+    checkpoint = find_checkpoint(location)
+    saved = checkpoint.read(key) if checkpoint else None
+    run = checkpoint.run if checkpoint and saved is not None else location
+    history = History(Journal(filesystem, run.path, key).read(), spec, stepper)
     if saved is not None:
         state = SavedState.from_dict(saved)
         # If the run went on under this plan, it also serves for the checkpoints of that run's earlier plans.
@@ -47,8 +49,8 @@ def replay(plan: Plan, path: str | os.PathLike[str], key: str = "train", *, file
             compiled, resumed(spec, stepper, state, [compiled.timeline, *history.timelines], history.outside)
         )
     if not history.attempts:
-        keys = journal_keys(filesystem, folder)
-        found = f"; it has journals for {keys}{suggestion(key, keys)}" if keys else ""
+        kind, keys = ("states", checkpoint.keys) if checkpoint else ("journals", journal_keys(filesystem, folder))
+        found = f"; it has {kind} for {keys}{suggestion(key, keys)}" if keys else lightning_advice(location)
         raise ValueError(
             f"{folder} is neither a checkpoint with {file_name(key)} nor a run's folder with a journal for "
             f"{key!r}{found}"

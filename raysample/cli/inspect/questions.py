@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import zip_longest
 from typing import Any
 
@@ -15,11 +16,13 @@ from raysample.batching.stepper import StepState
 from raysample.cli import change_summary, terminal
 from raysample.cli.inspect.readable import readable_rows
 from raysample.cli.inspect.scanning import Scan, epoch_steps, has_lengths, reach, window_starts
+from raysample.cli.inspect.stored_sampler import StoredSampler
 from raysample.cli.inspect.subject import Subject
 from raysample.cli.inspect.survey import Survey
 from raysample.cli.plan_sources import has_content
 from raysample.files.listing import Report
 from raysample.plan.plan import compiled_of
+from raysample.plan.state import file_name
 
 Answer = dict[str, Any]
 
@@ -32,7 +35,7 @@ def overview(subject: Subject, found: Survey | None) -> Answer:
     """`found` is None if the plan is not known, or there are no steps to go through."""
     spec, records, plan = subject.spec, subject.records, subject.known_plan
     settings = records.state.snapshot.step_state.settings if records and records.state else spec.settings
-    shares = spec.shares(settings)
+    shares, sampler = spec.shares(settings), StoredSampler.of(spec)
     sources = {
         name: {
             "length": spec.properties.get(f"{name}.length"),
@@ -50,6 +53,7 @@ def overview(subject: Subject, found: Survey | None) -> Answer:
         "seed": settings.seed,
         "batch": settings.batch,
         "batching": spec.properties.get("batching", "rows"),
+        "sampler": sampler and asdict(sampler),
         "unit": "tokens" if spec.row_tokens else "rows",
         "steps_in_epoch": plan and epoch_steps(plan),
         "steps": None,
@@ -69,7 +73,8 @@ def overview(subject: Subject, found: Survey | None) -> Answer:
         if source := sources.get(name):
             share = float(amounts[number] / (amounts.sum() or 1))
             length = len(compiled_of(subject.plan).sources[name])  # With --plan, perhaps that of before it grew.
-            source |= {"length": length, "share": share, "drawn": rows[number], "passes": rows[number] / length}
+            passes = rows[number] / (length or 1)  # A ConcatDataset may have an empty source.
+            source |= {"length": length, "share": share, "drawn": rows[number], "passes": passes}
             source |= {"tokens": _whole_if_so(tokens[number])} if has_lengths(subject.plan) else {}
     padding = float(1 - tokens.sum() / found.padded.sum()) if found.padded.any() else None
     skipped = len(found.steps) - int(found.trained.sum())
@@ -90,11 +95,14 @@ def rows_of_step(subject: Subject, step: int, world_size: int | None, report: Re
     world_size = world_size or (attempt.group.size if attempt else 1)
     if records and records.leased is not None and step >= records.leased:
         report(f"the run never got to step {step:,}: these are the rows that it would have had")
+    elif records and records.saved_step is None:
+        report(f"no checkpoint has a {file_name(records.key)} that would tell whether the run got to step {step:,}")
     elif records and not records.state and step >= (records.saved_step or 0):
         report(f"step {step:,} is not in a checkpoint yet, so the run may have stopped before it")
     if records and not attempt and world_size == 1:
         report("a checkpoint does not say how many ranks there were: give --world-size to see their parts")
-    rows, excluded = _rows_by_rank(plan, step_state, step, world_size)
+    with terminal.progress("working out the step", None):
+        rows, excluded = _rows_by_rank(plan, step_state, step, world_size)
     if excluded:
         report(_REPLACED)
     for name, source in compiled_of(plan).sources.items():
@@ -103,7 +111,7 @@ def rows_of_step(subject: Subject, step: int, world_size: int | None, report: Re
             for row in own:
                 row["content"] = contents[row["row"]]
     if records and rows and not any("content" in row for row in rows):
-        report("the run kept no copy of its rows: to see their content, give a plan file with --plan")
+        report("the run kept no copy of its rows: to see their content, give a plan over its data with --plan")
     facts = {"step": step, "epoch": step_state.epoch, "skipped": is_skipped, "world_size": world_size}
     return {"answer": "step", **facts, "attempt": attempt and attempt.number, "rows": rows, "excluded": excluded}
 

@@ -2,15 +2,21 @@
 
 import math
 import re
+import sys
+from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from raysample._arrays import Ints
+from raysample._checks import is_instance
 from raysample.sources.arrow_types import is_list, is_tensor
-from raysample.sources.source import Source
+from raysample.sources.sequence import SequenceSource
+from raysample.sources.source import Reader, Source
 from raysample.sources.values import to_numpy
+from raysample.sources.views import SelectedView, TransformedView
 
 _ROWS_AT_A_TIME = 64
 """A row may be a video, of which only a description is kept."""
@@ -30,11 +36,28 @@ _FORMATS = {
 def readable_rows(source: Source, rows: Ints) -> dict[int, Any]:
     """By number. Text, lists and tokens are whole. Large tensors, and bytes that are no text, are only described."""
     reader, rows = source.open_reader(), np.unique(rows)
+    if _is_dataset(source):
+        return {row: _sample(reader, row) for row in rows.tolist()}
     found: list[Any] = []
     for start in range(0, len(rows), _ROWS_AT_A_TIME):
         read = reader.read_rows(rows[start : start + _ROWS_AT_A_TIME])
         found += _records(read) if isinstance(read, pa.Table) else map(_value, read)
     return dict(zip(rows.tolist(), found, strict=True))
+
+
+def _is_dataset(source: Source) -> bool:
+    if isinstance(source, SelectedView | TransformedView):
+        return _is_dataset(source.source)
+    return isinstance(source, SequenceSource)
+
+
+def _sample(reader: Reader, row: int) -> Any:
+    """A row of the user's own dataset. A corrupt one is a reason to look at its step, so it hides no other."""
+    try:
+        with redirect_stdout(sys.stderr):
+            return _value(reader.read_rows(np.array([row]))[0])
+    except Exception as error:
+        return f"<raised {type(error).__name__}: {error}>"
 
 
 def _records(table: Any) -> list[dict[str, Any]]:
@@ -64,13 +87,16 @@ def _scalar(cell: Any) -> Any:
 
 
 def _value(value: Any) -> Any:
+    if is_instance(value, "torch", "Tensor"):
+        with suppress(TypeError, RuntimeError):  # numpy has no sparse tensors, and no bfloat16.
+            value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu" and value.itemsize > 1:
         return value.tolist()  # Tokens.
     if isinstance(value, np.ndarray) and value.size > _MOST_IN_A_TENSOR:
         return f"<{value.dtype} tensor of shape {value.shape}>"
     if isinstance(value, np.ndarray | np.generic):
         return _value(value.tolist())
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {str(key): _value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_value(item) for item in value]

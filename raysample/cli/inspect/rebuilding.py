@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import raysample as rs
 from raysample.batching.batcher import Batcher
 from raysample.cli.inspect.records import Records
+from raysample.cli.inspect.stored_sampler import StoredSampler
 from raysample.order.orders import Order
 from raysample.plan.descriptions import read_description, write_description
 from raysample.plan.plan import compiled_of, with_history
@@ -39,22 +40,34 @@ def rebuild(records: Records) -> rs.Plan:
 
 
 def _rebuilt(records: Records) -> rs.Plan:
-    spec, properties = records.spec, records.spec.properties
-    if properties.get("kind") not in _MIXES:
-        raise ValueError(f"its order is {properties.get('kind')!r}, which only its own code can compute")
+    spec, sampler = records.spec, StoredSampler.of(records.spec)
+    if not sampler and spec.properties.get("kind") not in _MIXES:
+        raise ValueError(f"its order is {spec.properties.get('kind')!r}, which only its own code can compute")
     if records.leased is None and records.state and records.state.plan.get("schedule"):
         raise ValueError("it has a schedule, which a checkpoint outside its run's folder does not hold")
     data = _kept_rows(records)
+    # Only the stepper is taken from this plan. The seed, the batch, the weights and the schedule are the run's.
+    compiled = compiled_of(_ported(sampler, records, data) if sampler else _native(spec, data))
+    if problem := obstacle(describe(spec, {}), describe(compiled.spec, {})):
+        raise ValueError(problem)
+    return with_history(replace(compiled, spec=spec), fresh(spec, compiled.stepper))
+
+
+def _ported(sampler: StoredSampler, records: Records, data: dict[str, Any]) -> rs.Plan:
+    spec = records.spec
+    sources = {name: data.get(name, range(spec.properties[f"{name}.length"])) for name in spec.names}
+    order = sampler.order(spec, records.fingerprints, sources)
+    return rs.Plan(order, spec.settings.batch, drop_last=spec.properties["drop_last"])
+
+
+def _native(spec: PlanSpec, data: dict[str, Any]) -> rs.Plan:
+    properties = spec.properties
     orders = {name: _order(name, data.get(name), properties) for name in spec.names}
     by_step, batching = _MIXES[properties["kind"]], read_description(properties["batching"])
     # The sources of inner mixes have their full names and weights in the spec, so a flat mix draws the same.
     whole = orders[spec.names[0]] if by_step is None else rs.Mix(orders, one_source_per_step=by_step)
     options = {"drop_last": properties["drop_last"], "distinct": batching.get("distinct", False)}
-    # Only the stepper is taken from this plan. The seed, the batch, the weights and the schedule are the run's.
-    compiled = compiled_of(rs.Plan(whole, _batch(batching, spec, data), **options))
-    if problem := obstacle(describe(spec, {}), describe(compiled.spec, {})):
-        raise ValueError(problem)
-    return with_history(replace(compiled, spec=spec), fresh(spec, compiled.stepper))
+    return rs.Plan(whole, _batch(batching, spec, data), **options)
 
 
 def _order(name: str, table: Any, properties: dict[str, Any]) -> Order:

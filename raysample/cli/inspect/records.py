@@ -9,8 +9,8 @@ from raysample._checks import suggestion
 from raysample.plan import codec
 from raysample.plan.differences import differences
 from raysample.plan.spec import PlanSpec
-from raysample.plan.state import SavedState, describe, key_of
-from raysample.run.checkpoints import read_state
+from raysample.plan.state import SavedState, describe
+from raysample.run.checkpoints import CHECKPOINT, find_checkpoint, lightning_advice
 from raysample.run.history import Attempt, History, LoggedChange
 from raysample.run.journal import Journal, journal_keys
 from raysample.storage.location import Location
@@ -36,32 +36,31 @@ class Records:
 
 
 def read_records(folder: Location, key: str | None) -> Records:
-    listing = folder.listing()
-    saved_keys = list(filter(None, map(key_of, listing)))
-    keys = saved_keys or journal_keys(folder.filesystem, folder.path)
-    inner = [name for name, info in listing.items() if info.type == fs.FileType.Directory]
+    checkpoint = find_checkpoint(folder)
+    keys = checkpoint.keys if checkpoint else journal_keys(folder.filesystem, folder.path)
+    inner = [name for name, info in folder.listing().items() if info.type == fs.FileType.Directory]
     if not keys:
         runs = [name for name in inner[:100] if journal_keys(folder.filesystem, (folder / name).path)]
         hint = f"name one of the runs in it, {runs}" if runs else "it holds no raysample state and no journal"
-        raise ValueError(f"{folder} is neither a checkpoint nor a run's folder: {hint}")
+        raise ValueError(f"{folder} is neither a checkpoint nor a run's folder: {hint}{lightning_advice(folder)}")
     key = key or (keys[0] if len(keys) == 1 else "train")
     if key not in keys:
         raise ValueError(f"{folder} has nothing on {key!r}{suggestion(key, keys)}: choose among {keys} with --key")
-    if not saved_keys:
-        latest = [name for name in inner if name.startswith("checkpoint")][-_CHECKPOINTS_READ:]
+    if not checkpoint:
+        latest = [name for name in inner if name.startswith(CHECKPOINT)][-_CHECKPOINTS_READ:]
         steps = [step for name in latest if (step := _saved_step(folder / name, key)) is not None]
         records = _from_journal(folder, key, None)
         if records is None:
             raise ValueError(f"the journal of {key!r} in {folder} is empty: its workers never started")
         return replace(records, saved_step=max(steps, default=None))
-    state = SavedState.from_dict(read_state(folder.filesystem, folder.path, key))
-    run = folder.parent
+    state, run = SavedState.from_dict(checkpoint.read(key)), checkpoint.run
     return replace(_from_journal(run, key, state) or _from_state(run, key, state), state=state, saved_step=state.step)
 
 
-def _saved_step(checkpoint: Location, key: str) -> int | None:
+def _saved_step(folder: Location, key: str) -> int | None:
     try:
-        saved = read_state(checkpoint.filesystem, checkpoint.path, key)
+        checkpoint = find_checkpoint(folder)
+        saved = checkpoint.read(key) if checkpoint else None
     except (ValueError, OSError):  # It is being written or deleted.
         return None
     return None if saved is None else int(saved["step"])

@@ -79,7 +79,7 @@ def _charts(answer: dict[str, Any], subject: Subject, found: Survey, palette: _P
         yield mix
 
     sizes = palette.grouped(np.array([[len(source) for source in compiled_of(plan).sources.values()]]))
-    passes = np.vstack([np.zeros_like(sizes), np.cumsum(palette.grouped(found.rows), axis=0)]) / sizes
+    passes = _ratio(np.vstack([np.zeros_like(sizes), np.cumsum(palette.grouped(found.rows), axis=0)]), sizes)
     caption = "How often each source has been gone through. Above 1, its rows repeat."
     most, second = [*sorted(passes[-1], reverse=True), 0][:2]
     # A tiny source that repeats all the time would flatten the others' lines, so its own leaves the chart.

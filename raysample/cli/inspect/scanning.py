@@ -12,6 +12,7 @@ from raysample.batching.batch import Batch
 from raysample.batching.sharding import RankSlice
 from raysample.batching.stepper import StepState
 from raysample.cli import terminal
+from raysample.cli.inspect.stored_sampler import StoredSampler
 from raysample.plan.lease import StepRange, expand, lease
 from raysample.plan.plan import compiled_of
 
@@ -74,14 +75,22 @@ def is_windowed(plan: rs.Plan) -> bool:
     return compiled_of(plan).stepper.batcher is not None
 
 
+def is_ported(plan: rs.Plan) -> bool:
+    return StoredSampler.of(compiled_of(plan).spec) is not None
+
+
 def has_lengths(plan: rs.Plan) -> bool:
     return compiled_of(plan).stepper.lengths is not None
 
 
 def reach(plan: rs.Plan, step: int) -> StepState:
-    """The step state of a step. Under windows, every window before it has to be planned first."""
+    """The step state of a step. Every window before it has to be planned first, and a sampler may run every epoch."""
     timeline = compiled_of(plan).timeline
     compiled_of(plan).checked_step(step)
+    if is_ported(plan):
+        settings = compiled_of(plan).spec.settings
+        if step >= (end := MOST_STRETCHES * int(settings.epoch_length // settings.batch)):
+            raise _too_far(step, end)
     if is_windowed(plan) and step > (at := timeline.origin.step_state.step):
         with terminal.progress("planning windows", step) as tell:
             first = timeline.step_state(at)
@@ -95,9 +104,13 @@ def reach(plan: rs.Plan, step: int) -> StepState:
                     - first.offset
                 )
                 if windows >= MOST_STRETCHES or drawn >= MOST_DRAWS:
-                    raise ValueError(f"step {step:,} is too far: within the limit on the work, the last is {at - 1:,}")
+                    raise _too_far(step, at)
                 tell(at)
     return timeline.step_state(step)
+
+
+def _too_far(step: int, end: int) -> ValueError:
+    return ValueError(f"step {step:,} is too far: within the limit on the work, the last is {end - 1:,}")
 
 
 def window_starts(plan: rs.Plan, steps: Iterable[int], reached: int) -> dict[int, int]:

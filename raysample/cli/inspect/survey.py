@@ -7,7 +7,7 @@ import numpy as np
 import raysample as rs
 from raysample._arrays import Array
 from raysample.cli import terminal
-from raysample.cli.inspect.scanning import Scan, has_lengths, is_windowed
+from raysample.cli.inspect.scanning import Scan, has_lengths, is_ported, is_windowed
 from raysample.plan.lease import StepRange
 from raysample.plan.plan import compiled_of
 
@@ -46,13 +46,14 @@ def _survey(scan: Scan, width: int) -> Survey:
     bins, sources = -(-len(steps) // width), len(plan.names)
     trained, padded = np.zeros(bins), np.zeros(bins)
     rows, tokens = np.zeros((bins, sources), object), np.zeros((bins, sources))
+    needs_rows = is_windowed(plan) or is_ported(plan)
     with terminal.progress("counting draws", len(steps)) as tell:
         for leased in scan.ranges(width):
             group = (leased.steps.start - steps.start) // width
-            if not is_windowed(plan):
+            if not needs_rows:
                 trained[group] += len(leased.steps)
                 rows[group] += _drawn(plan, leased)
-            for part, rank_slice in scan.rows(leased) if is_windowed(plan) else ():
+            for part, rank_slice in scan.rows(leased) if needs_rows else ():
                 trained[group] += len(part)
                 # A document that is packed in several pieces is one draw.
                 drawn = (
@@ -73,7 +74,7 @@ def _survey(scan: Scan, width: int) -> Survey:
 
 
 def _drawn(plan: rs.Plan, leased: StepRange) -> Array:
-    """With a fixed batch there is no need to work out the rows."""
+    """With a fixed batch and a native order, there is no need to work out the rows."""
     first, last = (
         compiled_of(plan).stepper.advance(leased.step_state, step) for step in (leased.steps.start, leased.steps.stop)
     )
