@@ -12,6 +12,7 @@ import ray.data
 from raysample import _ray_internals
 from raysample._arrays import Ints, split_by
 from raysample._checks import brief
+from raysample._default_device import cpu_as_default
 from raysample.batching.batch import Batch, joined
 from raysample.plan.plan import Plan, compiled_of
 from raysample.sources.columns import as_record
@@ -112,8 +113,9 @@ def table_of(reader: Reader, rows: Ints, draws: Draws) -> Any:
     reader.expect(rows)
     if reader.is_table:
         return reader.read_arrow(rows)
-    found = reader.read(rows)
-    records = [as_record(sample) for sample in (reader.transform(found, draws) if reader.transform else found)]
+    with cpu_as_default():
+        found = reader.read(rows)
+        records = [as_record(sample) for sample in (reader.transform(found, draws) if reader.transform else found)]
     names = dict.fromkeys(name for record in records for name in record)
     return _ray_internals.columns_as_arrow(
         {str(name): [_plain(record.get(name)) for record in records] for name in names}

@@ -1,5 +1,6 @@
 """Runs a `Trainer`'s evaluation over a loader, so that each row counts once on any number of ranks."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ class EvalPass:
         self.batches, self._accelerator = batches, accelerator
         self._drawn: list[Any] = []
         """The row and the source of all ranks' real samples, in the order in which they are gathered."""
-        self._sums = torch.zeros(2, dtype=torch.float64)
+        self._sums = np.zeros(2)
 
     def __len__(self) -> int:
         return len(self.batches.loader)
@@ -46,11 +47,11 @@ class EvalPass:
 
     def add_loss(self, loss: torch.Tensor) -> None:
         if targets := int(self.current.targets):
-            self._sums += torch.tensor([loss.item() * targets, targets], dtype=torch.float64)
+            self._sums += [loss.item() * targets, targets]
 
     def mean_loss(self) -> float:
-        total, targets = torch.stack(gather_object([self._sums])).sum(0)
-        return float(total / targets)
+        total, targets = np.sum(gather_object([self._sums]), axis=0)
+        return float(total / targets) if targets else math.nan
 
     def gather(self, tensors: Any) -> Any:
         """The real rows of all ranks."""

@@ -47,7 +47,7 @@ class MicroBatches:
             rows = int(step.mask.sum())
             if rows and self.is_packed:
                 rows = len(inputs["input_ids"])
-            targets = torch.tensor(rows, device=self.loader.device)
+            targets = torch.full((), rows, device=self.loader.device)  # `torch.tensor` would wait for the GPU.
             if isinstance(labels := inputs.get("labels"), torch.Tensor):
                 if rows:
                     labels = labels[..., 1:] if self._shifts and labels.ndim > 1 else labels

@@ -17,9 +17,10 @@ from raysample.batching.batch import Batch, joined
 from raysample.batching.sharding import RankSpec
 from raysample.batching.substitutes import planned_draws
 from raysample.loading.batch_specs import BatchSpec
+from raysample.loading.containers import map_tensors
 from raysample.loading.exchange import exchange, require_group
 from raysample.loading.sums import ExactSum
-from raysample.loading.transfer import map_tensors
+from raysample.loading.transfer import moved
 from raysample.plan.lease import Position, position_from
 from raysample.plan.plan import Plan, compiled_of
 from raysample.plan.state import describe
@@ -60,6 +61,7 @@ class Pass(NamedTuple):
     start: Position
     rank_spec: RankSpec
     timeout: float
+    device: torch.device
 
 
 def reduce(one_pass: Pass, metric: Callable[[Any], Any]) -> Any:
@@ -160,7 +162,8 @@ def _of_all_ranks(one_pass: Pass, verb: str, own: Any, seen: _Seen) -> tuple[lis
     """What each rank has, and how many rows of each source they have left out."""
     spec = digest(describe(compiled_of(one_pass.plan).spec, {}))
     subject = f"{verb} from step {one_pass.start.step} of {one_pass.plan!r} (digest {spec})"
-    parts, seens = zip(*exchange((own, seen), subject, one_pass.rank_spec, one_pass.timeout), strict=True)
+    letters = exchange((own, seen), subject, one_pass.rank_spec, one_pass.timeout, one_pass.device)
+    parts, seens = zip(*letters, strict=True)
     for number, (name, source) in enumerate(compiled_of(one_pass.plan).sources.items()):
         count, length = sum(each.counts[number] for each in seens), len(source)
         chunks = (np.arange(start, min(start + 2**20, length)) for start in range(0, length, 2**20))
@@ -265,7 +268,8 @@ def _kept(output: Any, rows: int) -> Any:
         )
     if isinstance(output, np.ndarray):
         return output.copy()
-    return map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True))
+    copied = map_tensors(output, lambda tensor: tensor.detach().to("cpu", copy=True))
+    return map_tensors(copied, lambda value: moved(value, torch.device("cpu")), or_with="to")
 
 
 def _is_strings(output: Any) -> bool:

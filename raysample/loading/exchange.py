@@ -1,17 +1,16 @@
 """Shares what each rank found in a pass with all the others."""
 
-from datetime import timedelta
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+import pickle
+from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
 from raysample.batching.sharding import RankSpec
+from raysample.loading.collectives import gathered
+from raysample.loading.meeting import AbsenceError, meet
 
 _Found = TypeVar("_Found")
-
-_groups: "WeakKeyDictionary[Any, dict[float, Any]]" = WeakKeyDictionary()
-"""For the job's process group, a gloo group for each time limit. Each holds sockets, so all loaders share them."""
 
 
 def require_group(rank_spec: RankSpec) -> None:
@@ -31,26 +30,15 @@ def require_group(rank_spec: RankSpec) -> None:
         )
 
 
-def exchange(found: _Found, subject: str, rank_spec: RankSpec, timeout: float) -> list[_Found]:
+def exchange(found: _Found, subject: str, rank_spec: RankSpec, timeout: float, device: torch.device) -> list[_Found]:
     """What each rank found, in rank order. Of processes that share a rank, the first counts.
 
     All must give the same `subject`, which says what they went through.
     """
     if rank_spec.world_size == 1:
         return [found]
-    limit, groups = timedelta(seconds=timeout), _groups.setdefault(dist.group.WORLD, {})
-    letters: list[Any] = [None] * dist.get_world_size()
-    try:
-        # gloo, whatever the model uses: it needs no GPU memory, and unlike NCCL it can name a missing rank.
-        group = groups.pop(timeout, None) or dist.new_group(backend="gloo", timeout=limit)
-        dist.monitored_barrier(group, limit, wait_all_ranks=True)
-        dist.all_gather_object(letters, (rank_spec.rank, f"{subject} on {rank_spec.world_size} ranks", found), group)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"waited up to {timeout:g} s for all processes to finish the evaluation: every one must call it, "
-            f"and a slow one needs a longer timeout ({error})"
-        ) from error
-    groups[timeout] = group
+    letter = pickle.dumps((rank_spec.rank, f"{subject} on {rank_spec.world_size} ranks", found))
+    letters = [pickle.loads(each) for each in gathered(letter, _sizes(letter, timeout), device)]
     by_rank: dict[int, _Found] = {}
     for process, (rank, theirs, part) in enumerate(letters):
         if theirs != letters[0][1]:
@@ -63,3 +51,17 @@ def exchange(found: _Found, subject: str, rank_spec: RankSpec, timeout: float) -
             f"no process has rank {missing[0]} of {rank_spec.world_size}, so its rows were not evaluated"
         )
     return [by_rank[rank] for rank in range(rank_spec.world_size)]
+
+
+def _sizes(letter: bytes, timeout: float) -> list[int]:
+    """Of all letters. No process enters the collective unless all do: NCCL would end one that waited there in vain."""
+    advice = "every process must call it, and a slow one needs a longer timeout"
+    try:
+        # A late process that joined the next evaluation would add the figures of an older model to it.
+        return meet("evaluation", len(letter), timeout, late_joins_next=False)
+    except AbsenceError as error:
+        raise RuntimeError(
+            f"waited up to {timeout:g} s for {error.absent} to finish the evaluation: {advice}"
+        ) from None
+    except RuntimeError as error:
+        raise RuntimeError(f"the process that holds the job's store has left the evaluation: {advice}") from error

@@ -85,7 +85,8 @@ def executor_for(fetcher: Fetcher, arguments: Mapping[str, Any], rank: int) -> E
     arguments = dict(arguments)
     seconds = arguments.pop("timeout", BATCH_SECONDS)
     seconds = amount("timeout", seconds) if seconds else math.inf
-    trial = DataLoader(TensorDataset(torch.empty(0)), **arguments)  # torch checks them now, not at the first batch.
+    # torch checks them now, not at the first batch.
+    trial = DataLoader(TensorDataset(torch.empty(0, device="cpu")), **arguments)
     if arguments.get("num_workers"):
         require_picklable(fetcher, trial.multiprocessing_context)
         return DataLoaderExecutor(fetcher, arguments, seconds, WorkerSeeds(arguments.get("generator"), rank))

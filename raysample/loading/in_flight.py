@@ -69,8 +69,6 @@ class InFlight:
         each = self._in_order.popleft()
         if each.error:
             raise each.error
-        if each.spec.errors:
-            self._bad_rows.require_few(each.spec)
         return each.spec, each.batch
 
     def _try_again(self, each: _MicroBatch, failures: Failures) -> None:

@@ -133,7 +133,7 @@ class Loader:
         for reader in readers.values():
             reader.use_cache(cache)
         self._step: Step | None = None
-        self._device = self._default_device() if device is None else torch.device(device)
+        self._device = own_device() if device is None else torch.device(device)
         self._bad_rows = BadRows(on_error, max_errors, Substitutes(stepper, lengths))
         options = {"seeds_samples": bool(seed_samples), "reports_bad_rows": on_error != "raise"}
         self._readers, self._stepper = self._reader_set(readers, stepper, collate_fn, options), stepper
@@ -315,9 +315,6 @@ class Loader:
     def _executor(self, fetcher: Fetcher, arguments: Mapping[str, Any]) -> Executor:
         return executor_for(fetcher, arguments, self._rank_spec.rank)
 
-    def _default_device(self) -> torch.device:
-        return own_device()
-
     def _batches(self) -> Iterator[Any]:
         return (batch for _, batch in self._rest_of_epoch())
 
@@ -334,7 +331,7 @@ class Loader:
 
     def _pass(self, timeout: float) -> evaluation.Pass:
         start, seconds = self._progress.position, amount("timeout", timeout)
-        return evaluation.Pass(self._rest_of_epoch(), self.plan, start, self._rank_spec, seconds)
+        return evaluation.Pass(self._rest_of_epoch(), self.plan, start, self._rank_spec, seconds, self._device)
 
     def _change(self, request: Request, timeout: float) -> int:
         return self._progress.change(request, amount("timeout", timeout))

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from raysample._checks import brief, suggestion
+from raysample._default_device import cpu_as_default
 from raysample.sources.dtypes import warn_of_dtypes
 from raysample.sources.token_batches import IGNORED
 
@@ -71,7 +72,8 @@ def pad(samples: Sequence[Any], *, value: float | Mapping[str, float] = 0, lengt
         padded = _padded(tensors, _filling(value, name), name, where)
         return Padded(padded, torch.tensor([len(tensor) for tensor in tensors])) if lengths else padded
 
-    batch = collate(samples, None)
+    with cpu_as_default():
+        batch = collate(samples, None)
     if isinstance(value, Mapping) and (unknown := [name for name in value if name not in fields]):
         known = sorted(map(str, fields))
         raise ValueError(

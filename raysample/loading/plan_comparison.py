@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from raysample._warnings import warn
-from raysample.loading.agreement import job_store
+from raysample.loading.meeting import job_store
 from raysample.plan.differences import differences, listing
 from raysample.sources.fingerprint import digest
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from raysample._default_device import cpu_as_default
 from raysample.loading.bad_rows import BadRows
 from raysample.loading.batch_specs import BatchSpec, BatchSpecs, Cursor
 from raysample.loading.executor import Executor, Start
 from raysample.loading.in_flight import InFlight
 from raysample.loading.read_ahead import ReadAhead
 from raysample.loading.reader_set import ReaderSet
-from raysample.loading.transfer import on_device
+from raysample.loading.transfer import Transfer
 from raysample.plan.lease import Position
 
 
@@ -32,6 +33,7 @@ class BatchPrefetcher:
     ) -> None:
         self.seconds_waited, self._bad_rows, self._read_ahead = 0.0, bad_rows, read_ahead
         self._make_specs, self._readers, self._executor, self._device = make_specs, readers, executor, device
+        self._transfer = Transfer(device)
         self._specs: BatchSpecs | None = None
         self._received: Iterator[tuple[BatchSpec, Any]] = iter(())
         self._next: Cursor | None = None
@@ -43,9 +45,12 @@ class BatchPrefetcher:
         """The micro-batch at `cursor`. After an error it may be asked for again."""
         began = time.perf_counter()
         try:
-            if cursor != self._next:
-                self._start(cursor, repeat_from)
-            spec, batch = self._peeked or next(self._received)
+            with cpu_as_default():
+                if cursor != self._next:
+                    self._start(cursor, repeat_from)
+                spec, batch = self._peeked or next(self._received)
+            if spec.errors:
+                self._bad_rows.require_few(spec)
         except BaseException as error:
             error.add_note(f"raysample was loading step {cursor.position.step}.")
             self.close()
@@ -76,5 +81,5 @@ class BatchPrefetcher:
         self._specs, self._peeked = self._make_specs(cursor, self._read_ahead.expect, repeat_from), None
         specs = self._read_ahead.through(self._specs) if self._readers.reads_ahead else self._specs
         in_flight, start = InFlight(specs, self._readers, self._bad_rows), Start(cursor.position.step, self._yielded)
-        batches = on_device(self._executor.run(in_flight.tasks(), self._device, start), self._device)
-        self._received = map(in_flight.receive, repeat(batches))
+        batches = self._executor.run(in_flight.tasks(), self._device, start)
+        self._received = self._transfer(map(in_flight.receive, repeat(batches)))

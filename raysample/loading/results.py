@@ -82,6 +82,8 @@ class PickledResult:
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor:
+            if value.is_quantized:  # torch would share it without its scales.
+                return value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)  # type: ignore[no-untyped-call]
             with suppress(TypeError, RuntimeError):  # numpy lacks its dtype or its layout, or it needs a gradient.
                 array = value.numpy()
                 if value.is_contiguous() and array.nbytes <= (_SMALL_SHARED if value.is_shared() else _SMALL):  # type: ignore[no-untyped-call]

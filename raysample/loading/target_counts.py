@@ -11,6 +11,7 @@ import torch.distributed as dist
 from raysample._checks import brief
 from raysample.batching.sharding import RankSpec
 from raysample.loading.batch_specs import BatchSpec, Cursor, TargetCounts
+from raysample.loading.collectives import summed
 from raysample.loading.prefetch import BatchPrefetcher
 from raysample.plan.lease import Position
 
@@ -69,15 +70,10 @@ class CountingPrefetcher(BatchPrefetcher):
                 f"count_targets=True adds up the labels of all {self._world_size} ranks, so it needs a process group "
                 "in which each rank has as many processes: call torch.distributed.init_process_group first"
             )
-        device = self._device if "gloo" not in dist.get_backend() else "cpu"
-        device = "cuda" if "nccl" in dist.get_backend() and self._device.type == "cpu" else device
-        sums = torch.tensor([count, step, 1], device=device)
-        for group in self._groups or [None]:
-            dist.all_reduce(sums, group=group)
-        total, steps, processes = sums.tolist()
+        total, steps, processes = summed([count, step, 1], self._groups or [None], self._device)
         if steps != step * processes:
             raise RuntimeError(f"count_targets=True needs all ranks at one step, and not all are at step {step}")
-        return int(total) * self._world_size // int(processes)
+        return total * self._world_size // processes
 
 
 def _counted(spec: BatchSpec, batch: Any) -> tuple[Any, int]:
@@ -99,4 +95,5 @@ def _counted(spec: BatchSpec, batch: Any) -> tuple[Any, int]:
 def _count(labels: Any) -> int:
     if isinstance(labels, list | tuple):
         return sum(map(_count, labels))
-    return int((torch.as_tensor(labels) != _IGNORED).sum())
+    tensor = labels if isinstance(labels, torch.Tensor) else torch.as_tensor(labels, device="cpu")
+    return int((tensor != _IGNORED).sum())

@@ -1,5 +1,6 @@
 """What runs in a DataLoader's subprocess."""
 
+import gc
 import multiprocessing
 import pickle
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from raysample._default_device import clear_default_device
 from raysample._process import cloud_pickler, in_ray
 from raysample.loading.fetching import Fetcher, FetchTask
 from raysample.loading.results import PickledResult, Result, failed
@@ -49,6 +51,8 @@ def require_picklable(fetcher: Fetcher, context: Any) -> None:
 
 def init_worker(worker: int) -> None:
     """The DataLoader's `worker_init_fn`. It shows the user's code the user's dataset, or for a mix a dict of them."""
+    gc.freeze()  # The parent's garbage may hold CUDA or pinned tensors, and freeing one after a fork aborts.
+    clear_default_device()
     info: Any = get_worker_info()
     fetcher, worker_init_fn = info.dataset.fetcher, info.dataset.worker_init_fn
     readers = dict(zip(fetcher.names, fetcher.readers, strict=True))

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from raysample._arrays import Ints
+from raysample._default_device import cpu_as_default
 from raysample.sources.source import Reader, Source
 
 _END = object()
@@ -26,7 +27,8 @@ class IterableSource(Source):
 
     def count(self, most: int) -> int:
         """How many items this process gets, up to `most`. A dataset that shards itself yields fewer than its len()."""
-        return sum(1 for _ in itertools.islice(self.data, most))
+        with cpu_as_default():
+            return sum(1 for _ in itertools.islice(self.data, most))
 
 
 class _ForwardReader(Reader):

@@ -14,6 +14,7 @@ import torch
 
 from raysample._arrays import Array, Ints
 from raysample._checks import brief
+from raysample._default_device import cpu_as_default
 from raysample._seeds import derive
 from raysample.ported.binding import Binding
 from raysample.samplers import DistInfiniteBatchSampler
@@ -137,7 +138,7 @@ def build(binding: Binding, rank: int, seed: int) -> Any:
 def seeded_globals(seed: int, purpose: int | str) -> Iterator[None]:
     """A sampler that draws from the global generators must draw the same on every worker, and leave them alone."""
     key = derive(seed, "ported", purpose)
-    with borrowed_generators():
+    with borrowed_generators(), cpu_as_default():
         random.seed(key)
         np.random.seed(key % 2**32)
         torch.default_generator.manual_seed(key)

@@ -47,7 +47,7 @@ def restore(source: torch.Generator, state: str) -> None:
 
 def draw_seed(source: torch.Generator | None) -> int:
     """The draw that a DataLoader makes for its workers. It moves the order of a sampler that shares the generator."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=source))
+    return int(torch.empty((), dtype=torch.int64, device=source.device if source else "cpu").random_(generator=source))
 
 
 def guess(

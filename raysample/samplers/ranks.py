@@ -12,6 +12,7 @@ import torch.distributed as dist
 from raysample._checks import whole
 from raysample._process import job_rank_and_size, train_worker
 from raysample._warnings import warn
+from raysample.loading.meeting import AbsenceError, job_store, meet
 from raysample.samplers import checks
 
 _T = TypeVar("_T")
@@ -109,10 +110,11 @@ def _has_group() -> bool:
 
 
 def _gather(value: _T) -> list[_T]:
-    values = [value] * dist.get_world_size()
-    # NCCL would need each rank to have chosen its GPU already.
-    group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
-    dist.all_gather_object(values, value, group=group)
-    if group is not None:
-        dist.destroy_process_group(group)
-    return values
+    """Through the store: NCCL would need each rank to have chosen its GPU, and gloo each host to know its address."""
+    seconds = job_store().timeout.total_seconds()
+    try:
+        return meet("sampler", value, seconds, late_joins_next=False)
+    except AbsenceError as error:
+        raise RuntimeError(
+            f"Waited {seconds:g} s for {error.absent} to build this sampler too. Every rank must build it."
+        ) from None

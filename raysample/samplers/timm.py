@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
+from raysample._default_device import cpu_as_default
 from raysample.samplers import checks, passkeys
 from raysample.samplers.base import Port
 from raysample.samplers.lookahead import Prefetcher
@@ -16,6 +18,7 @@ from raysample.samplers.nemo import ConcatDataset
 from raysample.sources.generators import borrowed_generators
 
 _T = TypeVar("_T")
+_END: Any = object()
 
 
 @dataclasses.dataclass
@@ -58,7 +61,7 @@ class MultiEpochsDataLoader(DataLoader[_T]):
         is_given = any(self.sampler is argument for argument in (*args, *kwargs.values()))
         if isinstance(self.sampler, RandomSampler) and not is_given and self.generator is None:
             # shuffle=True. With a generator of its own, the next pass can be foreseen whatever the loop draws.
-            self.sampler.generator = torch.Generator(torch.empty(()).device).manual_seed(passkeys.draw_seed(None))
+            self.sampler.generator = torch.Generator().manual_seed(passkeys.draw_seed(None))
         self._prefetcher: Prefetcher | None = None
         self._batches: Iterator[_T] = iter(())
         self._pass_state: _PassState | None = None
@@ -69,7 +72,8 @@ class MultiEpochsDataLoader(DataLoader[_T]):
         pass_state = self._standing() if self._loaded else self._upcoming()
         if self._loaded or not (self._endless and previous):
             same_epoch = previous is not None and previous is not pass_state and previous.epoch == pass_state.epoch
-            self._batches = self._open(pass_state, (pass_state.epoch or 0) + (not same_epoch))
+            with self._default_device():
+                self._batches = self._open(pass_state, (pass_state.epoch or 0) + (not same_epoch))
         self._pass_state, self._loaded, self._ended = pass_state, False, False
         return self._deliver(pass_state)
 
@@ -157,7 +161,11 @@ class MultiEpochsDataLoader(DataLoader[_T]):
     def _deliver(self, pass_state: _PassState) -> Iterator[_T]:
         self._check_latest(pass_state)
         try:
-            for batch in itertools.islice(self._batches, len(self) - pass_state.yielded if self._endless else None):
+            batches = itertools.islice(self._batches, len(self) - pass_state.yielded if self._endless else None)
+            while True:
+                with self._default_device():
+                    if (batch := next(batches, _END)) is _END:
+                        break
                 pass_state.yielded += 1
                 yield batch
                 self._check_latest(pass_state)
@@ -166,6 +174,11 @@ class MultiEpochsDataLoader(DataLoader[_T]):
             self._loaded |= self._endless and pass_state is self._pass_state
             raise
         self._ended = True
+
+    def _default_device(self) -> AbstractContextManager[Any]:
+        """The CPU, unless a generator of another device was given, which torch takes only under that default."""
+        given = self.generator or passkeys.generator(self._keys)
+        return nullcontext() if given and given.device.type != "cpu" else cpu_as_default()
 
     def _check_latest(self, pass_state: _PassState) -> None:
         if pass_state is not self._pass_state:

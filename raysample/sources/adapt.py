@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raysample._checks import LARGEST, brief, is_instance
+from raysample._default_device import cpu_as_default
 from raysample.sources.memmaps import Portable
 from raysample.sources.sequence import SequenceReader, SequenceSource
 from raysample.sources.source import Reader, Source
@@ -49,7 +50,8 @@ def open_sources(sources: Mapping[str, Source]) -> tuple[dict[str, Reader], dict
     readers = {}
     for name, each in sources.items():
         try:
-            readers[name] = each.open_reader()
+            with cpu_as_default():
+                readers[name] = each.open_reader()
         except ValueError as error:
             raise ValueError(f"source {name!r}: {error}") from error
     return readers, {name: reader.fingerprint() for name, reader in readers.items()}

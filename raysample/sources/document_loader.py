@@ -11,6 +11,7 @@ import numpy as np
 from raysample._arrays import Array, Ints, split_by
 from raysample._cache import LRUCache
 from raysample._checks import brief, is_hugging_face
+from raysample._default_device import cpu_as_default
 from raysample.sources.block_source import BlockSource, load_table
 from raysample.sources.columns import only_columns
 from raysample.sources.documents import Documents, field_names
@@ -113,6 +114,6 @@ class DocumentLoader:
                 "a random_map gives other documents at each draw, so they cannot be cut into fixed rows: "
                 "put it after chunks or packs, or make the plan's batch Packed"
             )
-        with self._readers.lock:
+        with self._readers.lock, cpu_as_default():
             found = reader.read_rows(rows)
             return reader.transform(found, Draws(0, "", rows)) if reader.transform else found

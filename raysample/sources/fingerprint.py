@@ -125,7 +125,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _pieces(value: Any, depth: int) -> Iterator[bytes]:
-    if _is_tensor(value) and not value.is_sparse:
+    if _is_tensor(value) and str(value.layout) == "torch.strided" and not (value.is_nested or value.is_quantized):
         value = value.detach().cpu()
         value = (value.double() if value.is_floating_point() else value).numpy()
     elif isinstance(value, PurePath):

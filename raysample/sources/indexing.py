@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from raysample._checks import brief
+from raysample._default_device import cpu_as_default
 from raysample._warnings import warn
 from raysample.sources.blame import mark_own
 from raysample.sources.source import Reader, Source
@@ -38,7 +39,7 @@ def row_of(source: Source, index: Any) -> Any:
     rows, opened = np.array([row % len(source)]), vars(source).get("_open_reader")
     if opened is None or opened.process != os.getpid():
         opened = vars(source)["_open_reader"] = _OpenReader()
-    with opened.lock:
+    with opened.lock, cpu_as_default():
         try:
             reader = opened.reader = opened.reader or source.open_reader()
             found = reader.read_rows(rows)
@@ -51,7 +52,8 @@ def row_of(source: Source, index: Any) -> Any:
             "a dataset or DataLoader of torch's indexes a random_map, which gives a row the same augmentation every "
             "time: give the view itself to the Plan or to a Mix, and iterate a raysample Loader"
         )
-    return (reader.transform(found, Draws(0, "", rows)) if reader.transform else python_rows(found))[0]
+    with cpu_as_default():
+        return (reader.transform(found, Draws(0, "", rows)) if reader.transform else python_rows(found))[0]
 
 
 def _is_called_by_torch() -> bool:

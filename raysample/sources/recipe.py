@@ -6,6 +6,7 @@ from typing import Any
 
 from raysample._arrays import Array
 from raysample._checks import brief, whole
+from raysample._default_device import cpu_as_default
 from raysample.sources.adapt import as_source
 from raysample.sources.fingerprint import digest
 from raysample.sources.source import Reader, ReaderWrapper, Source
@@ -36,14 +37,14 @@ class Recipe(Source):
             raise ValueError(f"a Recipe needs a function that builds the dataset, not {brief(build)}")
         if not (fingerprint is None or isinstance(fingerprint, str) or callable(fingerprint)):
             raise ValueError(f"fingerprint must be a string or a function of the dataset, not {brief(fingerprint)}")
-        length = len(as_source(build())) if length is None else whole("a Recipe's length", length)
+        length = len(as_source(_built(build))) if length is None else whole("a Recipe's length", length)
         vars(self).update(build=build, length=length, fingerprint=fingerprint)
 
     def __len__(self) -> int:
         return self.length
 
     def open_reader(self) -> Reader:
-        data = self.build()
+        data = _built(self.build)
         source = as_source(data)
         if len(source) != self.length:
             raise ValueError(f"its Recipe says length={self.length:,}, but built {len(source):,} rows here")
@@ -51,10 +52,15 @@ class Recipe(Source):
         return source.open_reader() if label is None else _LabelledReader(source.open_reader(), str(label))
 
     def row_lengths(self, column: str) -> Array:
-        return as_source(self.build()).row_lengths(column)
+        return as_source(_built(self.build)).row_lengths(column)
 
     def load_columns(self, names: list[str]) -> Iterator[Any]:
-        return as_source(self.build()).load_columns(names)
+        return as_source(_built(self.build)).load_columns(names)
+
+
+def _built(build: Callable[[], Any]) -> Any:
+    with cpu_as_default():
+        return build()
 
 
 class _LabelledReader(ReaderWrapper):

@@ -14,8 +14,8 @@ from raysample._warnings import warn
 from raysample.batching.stepper import is_packed
 from raysample.loading.batch_specs import BatchSpec
 from raysample.loading.collation import ByColumn, Collation, to_tensors
+from raysample.loading.containers import map_tensors
 from raysample.loading.step import Step
-from raysample.loading.transfer import map_tensors
 from raysample.plan.plan import Plan, compiled_of
 from raysample.sources.columns import as_record
 from raysample.sources.dtypes import as_numbers

@@ -4,10 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray.train
-import ray.train.torch
-import torch
-
 from raysample.batching.stepper import Stepper, is_packed
 from raysample.data.lazy_dataset import LazyReader
 from raysample.data.mapping import MapBatches, Mapped
@@ -88,11 +84,6 @@ class ShardLoader(Loader):
         if self._uses_cluster:
             return PipelineExecutor(fetcher, self._map_batches, arguments, self._rank_spec.world_size)
         return super()._executor(fetcher, arguments)
-
-    def _default_device(self) -> torch.device:
-        # Ray names a GPU for a worker that has a logical one, also where there is no CUDA.
-        device: torch.device = ray.train.torch.get_device()
-        return device if device.type != "cuda" or torch.cuda.is_available() else torch.device("cpu")
 
     def _rest_of_epoch(self) -> Iterator[tuple[BatchSpec, Any]]:
         current, progress = self._current, self._progress

@@ -14,7 +14,7 @@ from raysample.train.shard_loader import ShardLoader, ShardPositions
 class Piped(ShardLoader):
     """A shard's loader with a planner of its own, which spares a test the start of a trainer."""
 
-    _open, _default_device = rs.Loader._open, rs.Loader._default_device
+    _open = rs.Loader._open
 
     def __init__(self, plan, **arguments):
         super().__init__(plan, ShardPositions(), None, **arguments)
