@@ -214,7 +214,7 @@ def _runs(answer: Answer, full: bool) -> None:
     )
     terminal.table(["run", "state", "dataset", *figures.values()], rows)
     if any(run["name"] is None for run in answer["runs"]):
-        terminal.note("? is a run that has given no name. It is starting, or its node or its storage is down")
+        terminal.note("? is a run whose name is not known yet. DataConfig(name=...) gives it one from the start")
 
 
 def _status(answer: Answer, full: bool) -> None:

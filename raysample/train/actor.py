@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
+from urllib.parse import quote, unquote
 
 import ray
 
@@ -44,12 +46,12 @@ class CoordinatorActor(Coordinator):
             await asyncio.sleep(_EXPORT_SECONDS)
 
 
-def start_actor(actor_name: str, run_name: str | None) -> Any:
+def start_actor(job: str, run_name: str | None) -> Any:
     """On this node, because an actor that asks for nothing may land on a spot node."""
     return (
         ray.remote(CoordinatorActor)
         .options(
-            name=actor_name,
+            name=f"{job}:{quote(run_name or '')}",  # For `Listed`.
             namespace=NAMESPACE,
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
@@ -59,6 +61,25 @@ def start_actor(actor_name: str, run_name: str | None) -> Any:
         )
         .remote(run_name)
     )
+
+
+class Listed(NamedTuple):
+    """What Ray knows of a coordinator, whether or not that answers."""
+
+    actor: Any
+    config_name: str | None
+    has_runs: bool
+    """Whether it has the method `runs`. One of release 0.1.0 has not, and Ray kills an actor that lacks a method."""
+
+
+def list_actors() -> list[Listed]:
+    found = []
+    entries: Any = ray.util.list_named_actors(all_namespaces=True)
+    for name in (entry["name"] for entry in entries if entry["namespace"] == NAMESPACE):
+        _, colon, config_name = name.partition(":")
+        with suppress(ValueError):  # It has ended meanwhile.
+            found.append(Listed(ray.get_actor(name, NAMESPACE), unquote(config_name) or None, bool(colon)))
+    return found
 
 
 @dataclass(frozen=True)

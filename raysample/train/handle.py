@@ -4,7 +4,6 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import ray
@@ -14,7 +13,7 @@ from raysample.plan.changes import Request
 from raysample.run.service import NotReadyError
 from raysample.run.status import summary_of
 from raysample.storage.retry import retry
-from raysample.train.actor import NAMESPACE, CoordinatorHandle, Reply
+from raysample.train.actor import CoordinatorHandle, Reply, list_actors
 from raysample.train.joining import Caller, join
 
 _T = TypeVar("_T")
@@ -103,25 +102,38 @@ def connect(name: str, key: str | None = None, *, timeout: float = 60) -> RunHan
 
 def find_run(name: str, key: str | None, seconds: float) -> RunHandle:
     """As `connect`, with no wait for the run to appear."""
-    answers = _ask_all(lambda coordinator: coordinator.names(), _ASKING_SECONDS)
-    found = [actor for actor, names in answers if names and name in names]
+    listed = list_actors()
+    answers = _answers([CoordinatorHandle(each.actor).names() for each in listed], _ASKING_SECONDS)
+    found = [each.actor for each, names in zip(listed, answers, strict=True) if names and name in names]
     if len(found) > 1:
         raise ValueError(f"{len(found)} live runs are called {name!r}: tell them apart with DataConfig(name=...)")
     if found:
         return RunHandle(found[0], key, seconds, name)
-    known = sorted({other for _, names in answers for other in names or ()})
+    if name in (configured := [each.config_name for each in listed]):
+        raise NoSuchRunError(f"the run {name!r} does not answer: it is starting, or its node or its storage is down")
+    known = sorted({*filter(None, configured), *(other for names in answers for other in names or ())})
     parts = [f"the live runs are {brief(known, 1000)}"] if known else []
-    if nameless := sum(not names for _, names in answers):
-        parts.append(f"{nameless} run(s) are starting or do not answer, and have given no name")
+    if unsure := sum(not names for names in answers):
+        parts.append(f"{unsure} run(s) are starting or do not answer, and may have other names")
     others = "; ".join(parts) or "the cluster has no live run. For one that has ended, use `raysample inspect`"
     raise NoSuchRunError(f"no run is called {name!r}{suggestion(name, known)}: {others}")
 
 
 def list_runs(seconds: float) -> list[dict[str, Any]]:
     """A few figures on every run of the cluster, by name. Those without a name come last."""
-    answers = _ask_all(lambda coordinator: coordinator.runs(), min(seconds, _ASKING_SECONDS))
-    silent = summary_of(None, None) | {"state": "no answer"}
-    runs = [run for _, answer in answers for run in answer or [silent]]
+    listed = list_actors()
+    replies: list[Reply[Any]] = [
+        CoordinatorHandle(each.actor).runs() if each.has_runs else CoordinatorHandle(each.actor).names()
+        for each in listed
+    ]
+    runs = []
+    for each, answer in zip(listed, _answers(replies, min(seconds, _ASKING_SECONDS)), strict=True):
+        if answer is None:
+            runs.append(summary_of(None, each.config_name) | {"state": "no answer"})
+        elif each.has_runs:
+            runs += answer
+        else:
+            runs.append(summary_of(answer[-1] if answer else None, None) | {"state": "older release"})
     return sorted(runs, key=lambda run: (run["name"] is None, run["name"], run["state"]))
 
 
@@ -131,17 +143,10 @@ def _pauses(seconds: float) -> Iterator[float]:
         yield _PAUSE
 
 
-def _ask_all(ask: Callable[[CoordinatorHandle], Reply[_T]], seconds: float) -> list[tuple[Any, _T | None]]:
-    """Each coordinator and its answer, or None. They share the time, so that silent ones hold up no other."""
-    asked = []
-    listed: Any = ray.util.list_named_actors(all_namespaces=True)
-    for entry in listed:
-        if entry["namespace"] == NAMESPACE:
-            with suppress(ValueError):  # It has ended meanwhile.
-                actor = ray.get_actor(entry["name"], NAMESPACE)
-                asked.append((actor, ask(CoordinatorHandle(actor))))
+def _answers(replies: list[Reply[_T]], seconds: float) -> list[_T | None]:
+    """None for each that fails. They share the time, so that silent coordinators hold up no other."""
     deadline = time.monotonic() + seconds
-    return [(actor, _answer_by(deadline, reply)) for actor, reply in asked]
+    return [_answer_by(deadline, reply) for reply in replies]
 
 
 def _answer_by(deadline: float, reply: Reply[_T]) -> _T | None:

@@ -17,6 +17,7 @@ from raysample.storage.location import public
 _CONNECT_SECONDS = 5
 _DASHBOARD_PORT = 8265
 _HEAD_PORT = 6379
+_IF_ENDED = "\nFor a run that has ended, use `raysample inspect` on its folder"
 _ANY = ("", "auto", "local")
 """Each stands for this machine's cluster. To Ray, "local" means a new one, in which there would be no run."""
 
@@ -49,8 +50,9 @@ def join(address: str | None, caller: Caller, **options: Any) -> None:
             "RAY_AUTH_MODE as it is there: token, or disabled"
         ) from None
     except (ConnectionError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().rpartition("\n")[2]  # Ray Client passes on its server's traceback.
         raise ConnectionError(
-            f"could not join the Ray cluster at {public(address)} ({error}): check that it is up, and that this "
+            f"could not join the Ray cluster at {public(address)} ({cause}): check that it is up, and that this "
             "process has its authentication token and its version of Ray"
         ) from error
 
@@ -63,7 +65,7 @@ def _resolved(address: str | None, caller: Caller) -> str:
         if len(local) > 1:
             raise ConnectionError(f"this machine is in several Ray clusters: set {caller.setting} to {here}")
         if not local:
-            raise ConnectionError(_submit("no Ray cluster is running on this machine", caller))
+            raise ConnectionError(_submit("no Ray cluster is running on this machine", caller) + _IF_ENDED)
         return here
     if address.startswith(("http://", "https://")) or (port := _host_and_port(address, caller)[1]) == _DASHBOARD_PORT:
         advice = _submit(f"{public(address)} is a dashboard's address, which only takes jobs", caller, address)
