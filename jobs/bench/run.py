@@ -3,6 +3,7 @@
     python jobs/bench/run.py                 # reading: about 10 minutes and 6 GB of disk
     python jobs/bench/run.py all --write     # also orders, views and Ray Train, and put the tables into the page
     python jobs/bench/run.py blobs --ways 'raysample|litdata' --rounds 5
+    python jobs/bench/run.py transfer        # for a machine with a GPU, and so not a part of all
 
 It needs Linux, and wants the machine to itself. The page says what to install.
 """
@@ -36,7 +37,8 @@ OTHERS = {
     "ray-images": "ray_pipelines.images",
     "ray-prepare": "ray_pipelines.preparing",
 }
-BENCHMARKS = READING | OTHERS
+ON_THE_PAGE = READING | OTHERS
+BENCHMARKS = ON_THE_PAGE | {"transfer": "transfer.to_the_gpu"}
 """Each is a function that returns Markdown. On the page, that stands between two comments with its name."""
 _CHARTED = {"token-rows": "Rows of 2,048 tokens", "blobs": "Blobs of 60 kB"}
 _PACKAGES = ("numpy", "pyarrow", "torch", "ray", "datasets", "grain", "litdata", "mosaicml-streaming", "webdataset")
@@ -72,11 +74,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="keep the data in this folder, for another run")
     parser.add_argument("--write", action="store_true", help="put the tables into the page")
     given = parser.parse_args()
-    names = list(BENCHMARKS) if given.names == ["all"] else given.names or list(READING)
+    names = list(ON_THE_PAGE) if given.names == ["all"] else given.names or list(READING)
     if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}")
     if given.write and given.ways:
         parser.error("--write needs all the readers: leave out --ways")
+    if given.write and "transfer" in names:
+        parser.error("--write cannot take transfer: the page's tables are from a machine without a GPU")
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # Idle threads that spin would count as work.
     os.environ.update(TQDM_DISABLE="1", PYTHONWARNINGS="ignore")
     from harness import FailedRunError, Settings
