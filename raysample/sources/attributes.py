@@ -1,7 +1,7 @@
 """Finds the data in a dataset's attributes, and leaves out whatever may be a cache or a counter.
 
 Fingerprints are made of what is found here, so what counts must not change between releases. Nor may it depend on
-anything that a pickle loses, such as a memmap's mode or its file.
+anything that a pickle loses, such as a memmap's mode or its file, or on the version of Python.
 """
 
 import dis
@@ -21,6 +21,7 @@ _DATASETS = {"dataset", "data", "ds", "base", "inner", "source", "wrapped"}
 _TRANSIENT = re.compile(r"cache|current|last|buffer|scratch")
 _CONSTRUCTORS = {"__init__", "__post_init__", "__setstate__"}
 _MUTATORS = {"append", "extend", "insert", "pop", "clear", "update", "sort", "shuffle", "fill", "fill_", "copy_"}
+_COMPREHENSION_STARTS = {(f"BUILD_{kind}", "SWAP") for kind in ("LIST", "SET", "MAP")}
 _TABLES = [("pyarrow", "Table"), ("pyarrow", "Array"), ("pyarrow", "ChunkedArray"), ("datasets", "Dataset")]
 
 
@@ -64,12 +65,31 @@ def _may_change(cls: type, name: str) -> bool:
         return True
     for code in _methods(cls):
         if name in code.co_names:
-            steps = {(step.opname, step.argval) for step in dis.get_instructions(code) if step.opname.startswith("ST")}
-            if steps & {("STORE_ATTR", name), ("STORE_SUBSCR", None), ("STORE_SLICE", None)}:
-                return True
-            if _MUTATORS.intersection(code.co_names):
+            steps, in_comprehensions = _instructions(code)
+            names = set(code.co_names) - (_names_in(in_comprehensions) - _names_in(steps))
+            stores = {(step.opname, step.argval) for step in steps if step.opname.startswith("ST")}
+            is_stored = stores & {("STORE_ATTR", name), ("STORE_SUBSCR", None), ("STORE_SLICE", None)}
+            if name in names and (is_stored or names & _MUTATORS):
                 return True
     return False
+
+
+def _instructions(code: CodeType) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
+    """A function's own, and those of its comprehensions, which Python puts among them from 3.12 on."""
+    own: list[dis.Instruction] = []
+    inlined, end = list[dis.Instruction](), 0
+    for step in dis.get_instructions(code):
+        if step.offset < end:
+            inlined.append(step)
+        elif step.opname == "FOR_ITER" and tuple(each.opname for each in own[-2:]) in _COMPREHENSION_STARTS:
+            end = step.argval
+        elif step.opname not in ("GET_ITER", "EXTENDED_ARG"):
+            own.append(step)
+    return own, inlined
+
+
+def _names_in(steps: list[dis.Instruction]) -> set[str]:
+    return {step.argval for step in steps if step.opcode in dis.hasname}
 
 
 def _methods(cls: type) -> Iterator[CodeType]:

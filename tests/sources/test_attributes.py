@@ -82,6 +82,26 @@ def test_reading_a_dataset_does_not_change_its_fingerprint(mapped):
     assert fingerprint(dataset) == before is not None
 
 
+class Comprehends(Own):
+    """It changes only `features`."""
+
+    def __getitem__(self, row):
+        sample = {}
+        sample["x"] = [self.tokens[at] for at in range(row) if {each: self.ids[each] for each in range(at)}]
+        for each in range(row):
+            self.features[each] = 1
+        return sample
+
+    def drain(self, others):
+        return {other.pop() for other in others}, self.texts
+
+
+@pytest.mark.parametrize(("name", "counts"), [("tokens", True), ("ids", True), ("texts", True), ("features", False)])
+def test_a_comprehension_counts_for_the_same_on_every_python(name, counts):
+    attributes = {name: np.arange(4)}
+    assert fingerprint(Comprehends(**attributes)) == (fingerprint(Own(**attributes)) if counts else None)
+
+
 def test_an_array_that_the_loop_may_update_does_not_count():
     assert fingerprint(Own(losses=np.zeros(4), epoch=3)) is None
 
