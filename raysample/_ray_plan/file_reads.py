@@ -45,7 +45,7 @@ def files_of(operator: Any) -> Files:
 
 def listed(operator: Any) -> list[tuple[str, int]]:
     (listing,) = operator.input_dependencies
-    pruners = versions.pruners(listing)
+    pruners = versions.pruners(operator)
     infos = listing.file_indexer.list_file_infos(
         pa.array(listing.paths, pa.string()), filesystem=listing.filesystem, pruners=pruners, preserve_order=True
     )

@@ -94,7 +94,7 @@ class _Branch:
 
     def __init__(self, root: Any) -> None:
         self._root, self._operators, read = root, list[Any](), root
-        while _works_by_block(read):
+        while _works_by_block(read) and versions.can_nest(read):
             self._operators.insert(0, read)
             (read,) = read.input_dependencies
         self._read, self.pieces = read, _pieces_of(read)
@@ -255,12 +255,11 @@ def _keeping_piece(operator: Any, upstream: Any, context: Any) -> Any:
 class _Transforming:
     def __init__(self, transformer: Any, is_in_actor: bool = False) -> None:
         self._transformer = transformer
-        if is_in_actor:
-            transformer.init()
+        self._instances = versions.build_classes(transformer) if is_in_actor else {}
 
     def __call__(self, numbered: Any) -> Iterator[Any]:
         block, piece = _without_piece(numbered)
-        made = versions.transformed(self._transformer, block, TaskContext.get_current())
+        made = versions.transformed(self._transformer, self._instances, block, TaskContext.get_current())
         yield from _with_piece(made, piece)
 
 

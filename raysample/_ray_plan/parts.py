@@ -1,7 +1,6 @@
 """A Dataset's read and operators as plain descriptions, which can be run for any of its rows."""
 
 import copy
-import inspect
 import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -253,8 +252,7 @@ def user_function(arguments: Mapping[str, Any]) -> UserFunction:
 
 def _operator_part(operator: Any) -> Any:
     if isinstance(operator, ops.MapRows | ops.MapBatches):
-        call = operator.fn.__call__ if isinstance(operator.fn, type) else operator.fn
-        is_async = inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
+        is_async = versions.is_async(operator.fn)
         return Unsupported(f"the async {operator.name}") if is_async else _user_function(operator)
     if isinstance(operator, ops.Project):
         if (resources := _resources(operator)).actors or not operator.is_idempotent():

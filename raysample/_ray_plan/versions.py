@@ -3,11 +3,14 @@
 Ray's private modules move, so those that not every release has are imported by name.
 """
 
+import inspect
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-import ray
+import ray.data
+from ray.data._internal.planner.plan_expression.expression_evaluator import eval_expr
+from ray.data.datasource import PathPartitionParser
 
 RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 
@@ -26,10 +29,26 @@ IMAGE_FORMATS = _private("datasource.image_utils")._ALLOWED_PIL_FORMATS if RAY >
 """Those that `read_images` decodes. None is all that Pillow knows."""
 
 
-def pruners(listing: Any) -> Any:
-    """What leaves files out of a listing."""
-    by_partition = [listing.partition_pruner] if RAY >= (2, 60) else []
-    return _listing._build_pruners(listing.file_extensions, listing.partition_filter, *by_partition)
+def pruners(read: Any) -> list[Any]:
+    """What leaves files out of a read's listing."""
+    (listing,) = read.input_dependencies
+    by_name = _listing._build_pruners(listing.file_extensions, listing.partition_filter)
+    if RAY >= (2, 61):
+        by_partition = listing.partition_pruner
+    else:
+        by_partition = None if read.scanner.partition_predicate is None else _PartitionPruner(read.scanner)
+    return [*by_name, *([by_partition] if by_partition else [])]
+
+
+class _PartitionPruner(NamedTuple):
+    """Ray's own, before 2.61, keeps a file for which the filter raises an error, as when it compares text to 1."""
+
+    scanner: Any
+
+    def should_include(self, path: str) -> bool:
+        values = dict.fromkeys(self.scanner.partition_columns) | PathPartitionParser(self.scanner.partitioning)(path)
+        passes: Any = eval_expr(self.scanner.partition_predicate, pa.Table.from_pylist([values]))
+        return bool(passes[0].as_py())
 
 
 def pushed_condition(read: Any) -> Any:
@@ -55,10 +74,10 @@ def reader_of(scanner: Any) -> Any:
 
 
 def manifest(scanner: Any, path: str, size: int, group: int | None) -> Any:
-    """A file or a row group, as a reader takes it. It is empty if the scanner's filter rules out its partition."""
+    """A file or a row group, as a reader takes it."""
     chunk = None if group is None else _row_group(group)
     whole = _manifests.FileManifest.construct_manifest(paths=[path], sizes=[size], chunk_metadatas=[chunk])
-    return scanner.prune_input_split(whole) if RAY >= (2, 60) else scanner.prune_manifest(whole)
+    return scanner.prune_input_split(whole) if RAY >= (2, 61) else whole
 
 
 def _row_group(group: int) -> Any:
@@ -83,7 +102,30 @@ def lance_datasets(datasource: Any) -> list[tuple[str, Any]]:
     return list(zip(fields["uris"], fields["lance_datasets"], strict=True)) if "lance_datasets" in fields else []
 
 
-def transformed(transformer: Any, block: Any, task: Any) -> Any:
+def can_nest(operator: Any) -> bool:
+    """Whether its class can run inside another. Before 2.61, an actor's classes are all async or none is."""
+    if RAY >= (2, 61) or not isinstance(operator.compute, ray.data.ActorPoolStrategy):
+        return True
+    function = getattr(operator, "fn", None)  # An expression has none, and may call any class.
+    return function is not None and not is_async(function)
+
+
+def is_async(function: Any) -> bool:
+    call = function.__call__ if isinstance(function, type) else function
+    return inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call)
+
+
+def build_classes(transformer: Any) -> dict[Any, Any]:
+    """In the constructor of an actor's class. Returns the instances that Ray, before 2.61, forgets when that ends."""
+    transformer.init()
+    context: Any = ray.data._map_actor_context
+    return dict(context.udf_instances) if RAY < (2, 61) and context else {}
+
+
+def transformed(transformer: Any, instances: dict[Any, Any], block: Any, task: Any) -> Any:
     """The blocks that a planned operator makes of one."""
+    if instances:
+        context: Any = ray.data._map_actor_context
+        context.udf_instances.update(instances)
     timing = {"clock": _private("execution.operators.map_transformer").TransformClock()} if RAY >= (2, 60) else {}
     return transformer.apply_transform([block], task, **timing)
