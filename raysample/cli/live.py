@@ -13,7 +13,7 @@ import ray
 from raysample._checks import amount, brief
 from raysample.cli import terminal
 from raysample.train.handle import NoSuchRunError, RunHandle, connect, find_run, list_runs
-from raysample.train.joining import Caller, join
+from raysample.train.live_cluster import Caller, join
 
 
 def status(name: str | None, *, key: str | None, address: str, timeout: float, command: str) -> dict[str, Any]:

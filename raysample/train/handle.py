@@ -14,7 +14,7 @@ from raysample.run.service import NotReadyError
 from raysample.run.status import summary_of
 from raysample.storage.retry import retry
 from raysample.train.actor import CoordinatorHandle, Reply, list_actors
-from raysample.train.joining import Caller, join
+from raysample.train.live_cluster import Caller, join
 
 _T = TypeVar("_T")
 _PAUSE = 0.25
