@@ -41,6 +41,8 @@ class PackedResult(NamedTuple):
 
 class _Pickler(ray.cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_cuda:  # Or every rank would get it on its node's first GPU.
+            return torch.as_tensor, (value.detach().cpu(),)
         if type(value) is torch.Tensor:
             with suppress(TypeError, RuntimeError):  # numpy lacks its dtype or its layout, or it needs a gradient.
                 return torch.from_numpy, (value.numpy(),)

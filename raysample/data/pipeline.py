@@ -7,9 +7,9 @@ and keeps the plan in charge. A chain is a function of its task, so one that is 
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -18,21 +18,24 @@ import ray.cloudpickle
 import torch
 
 from raysample._checks import amount, brief, whole
-from raysample.data import heartbeats
+from raysample._warnings import warn
 from raysample.data.mapping import MapBatches
 from raysample.data.pools import Actors, Tasks, unfinished
 from raysample.data.stage_calls import Steps
 from raysample.data.stages import ClusterReader, stages_of
-from raysample.loading.executor import BATCH_SECONDS, Start
+from raysample.loading.executor import Start
 from raysample.loading.fetching import Fetcher, FetchTask
 from raysample.loading.transfer import pinned
+from raysample.sources.ray_dataset import NODE_SECONDS
 
-NO_CPU_SECONDS = 60
-"""How long a worker waits while the cluster has no CPU for its pipeline, unless it is given a `timeout`."""
+WARN_SECONDS = 60
+"""How long a worker waits in silence while the cluster lacks what a call needs. A node may be on its way."""
 
 _LOOK_AHEAD, _FARTHEST = 8, 64
 _POLL_SECONDS = 1
-_TRIES = 3
+_SIZE_SECONDS = 5
+"""How often the look-ahead follows the size of the cluster."""
+_TRIES = 5
 
 
 class PipelineExecutor:
@@ -56,7 +59,7 @@ class PipelineExecutor:
         self._fetcher, self._map_batches, self._world_size = fetcher, map_batches, world_size
         ahead, seconds = arguments.get("prefetch_factor"), arguments.get("timeout")
         self._ahead = None if ahead is None else whole("prefetch_factor", ahead, 1)
-        self._seconds = amount("timeout", seconds) if seconds else None
+        self._seconds = amount("timeout", seconds) if seconds else NODE_SECONDS
         self._pins = arguments.get("pin_memory", True)
         self._pipeline: _Pipeline | None = None
 
@@ -65,7 +68,7 @@ class PipelineExecutor:
             stages = stages_of(self._fetcher, self._map_batches.resources() if self._map_batches else None)
             pools = [Actors(each) if each.resources.actors else Tasks(each, self._world_size) for each in stages]
             self._pipeline = _Pipeline(pools, self._seconds)
-        batches = self._pipeline.run(tasks, self._ahead or self._usual_look_ahead())
+        batches = self._pipeline.run(tasks, self._look_ahead)
         return map(pinned, batches) if self._pins and device.type == "cuda" else batches
 
     def close(self) -> None:
@@ -74,10 +77,10 @@ class PipelineExecutor:
                 self._pipeline.close()
         self._pipeline = None
 
-    def _usual_look_ahead(self) -> int:
-        """A lazy Dataset is to use the whole cluster, as it would in Ray Data."""
-        if not any(isinstance(reader, ClusterReader) for reader in self._fetcher.readers):
-            return _LOOK_AHEAD
+    def _look_ahead(self) -> int:
+        """A lazy Dataset is to use the whole cluster, as it would in Ray Data. Calls that wait make that grow."""
+        if self._ahead or not any(isinstance(reader, ClusterReader) for reader in self._fetcher.readers):
+            return self._ahead or _LOOK_AHEAD
         share = math.ceil(2 * ray.cluster_resources().get("CPU", 0) / self._world_size)
         return int(min(max(share, _LOOK_AHEAD), _FARTHEST))
 
@@ -85,24 +88,32 @@ class PipelineExecutor:
 @dataclass
 class _Chain:
     task: FetchTask
-    results: list[Any]
-    """A reference for each stage."""
+    results: list[Any] = field(default_factory=list)
+    """A reference for each stage that has been called."""
+
+    def is_made(self, seconds: float) -> bool:
+        return bool(ray.wait(self.results[-1:], timeout=seconds)[0])
 
 
 class _Pipeline:
-    def __init__(self, pools: list[Tasks], seconds: float | None) -> None:
+    def __init__(self, pools: list[Tasks], seconds: float) -> None:
         self._pools, self._seconds = pools, seconds
         self._steps = [Steps.put(pool.stage.steps, is_last=pool is pools[-1]) for pool in pools]
         self._chains: deque[_Chain] = deque()
         self._dropped: list[_Chain] = []
         """Those of earlier runs that are still under way."""
 
-    def run(self, tasks: Iterator[FetchTask], ahead: int) -> Iterator[Any]:
+    def run(self, tasks: Iterator[FetchTask], look_ahead: Callable[[], int]) -> Iterator[Any]:
         """A batch for each task, in order."""
         self._dropped = [chain for chain in (*self._dropped, *self._chains) if unfinished(chain.results[-1:])]
         chains = self._chains = deque()
+        ahead, looked = 0, -math.inf
         while True:
-            chains.extend(map(self._start, islice(tasks, ahead - len(chains))))
+            if time.monotonic() - looked > _SIZE_SECONDS:
+                ahead, looked = max(ahead, look_ahead()), time.monotonic()
+            for task in islice(tasks, ahead - len(chains)):
+                chains.append(_Chain(task))
+                self._start(chains[-1])
             if not chains:
                 return
             # This starts to bring those that are ready to this node.
@@ -121,22 +132,21 @@ class _Pipeline:
         for pool in self._pools:
             pool.close()
 
-    def _start(self, task: FetchTask) -> _Chain:
-        chain, monitor = _Chain(task, []), heartbeats.monitor()
-        value = ray.cloudpickle.dumps(task)  # type: ignore[no-untyped-call]
+    def _start(self, chain: _Chain) -> None:
+        chain.results, value = [], ray.cloudpickle.dumps(chain.task)  # type: ignore[no-untyped-call]
         for pool, steps in zip(self._pools, self._steps, strict=True):
-            value = pool.submit(steps, monitor, value)
-            chain.results.append(value)
-        return chain
+            self._wait_until(pool.has_started, lambda: pool)  # noqa: B023
+            chain.results.append(value := pool.submit(steps, value))
 
     def _first_result(self, ahead: int) -> Any:
-        """Ray makes a call again if its process or node dies. What that does not mend gets a few more tries here."""
-        tries = 0
+        """Ray runs a task again if its process or node dies. An actor's call is made again here, on one that lives."""
+        chain, tries = self._chains[0], 0
         while True:
-            chain = self._chains[0]
-            self._wait_for(chain, ahead)
+            if left := self._stages_left(chain):
+                self._pools[left[0]].is_behind(ahead)
+            self._wait_until(chain.is_made, lambda: self._pools[min(self._stages_left(chain), default=-1)])
             try:
-                return ray.get(chain.results[-1], timeout=self._seconds or BATCH_SECONDS)
+                return ray.get(chain.results[-1], timeout=self._seconds)
             except ray.exceptions.RayError as error:
                 if (tries := tries + 1) == _TRIES or isinstance(error, ray.exceptions.GetTimeoutError):
                     names = " and ".join(pool.stage.name for pool in self._pools)
@@ -144,34 +154,27 @@ class _Pipeline:
             time.sleep(tries - 1)
             for pool in self._pools:
                 pool.mend()
-            self._chains[0] = self._start(chain.task)
+            self._start(chain)
 
-    def _wait_for(self, chain: _Chain, ahead: int) -> None:
-        began = served = time.monotonic()
-        if left := self._stages_left(chain):
-            self._pools[left[0]].is_behind(ahead)
-        while ray.wait(chain.results[-1:], timeout=_POLL_SECONDS)[1]:
-            now, pool = time.monotonic(), self._pools[min(self._stages_left(chain), default=-1)]
-            lacking, patience = pool.lacking(), self._seconds or NO_CPU_SECONDS
-            served = served if lacking else now
-            is_starved = now - served >= patience and heartbeats.seconds_of_silence() >= patience
-            if is_starved or now - began >= (self._seconds or BATCH_SECONDS):
-                raise RuntimeError(f"waited {now - began:.0f} s for a batch{_cause(pool.stage.name, lacking)}")
+    def _wait_until(self, is_done: Callable[[float], bool], busy: Callable[[], Tasks]) -> None:
+        """`is_done` waits for some seconds at most. `busy` gives the pool that has the work now."""
+        began, has_warned = time.monotonic(), False
+        while not is_done(_POLL_SECONDS):
+            if (waited := time.monotonic() - began) >= self._seconds:
+                raise RuntimeError(f"waited {waited:.0f} s for a batch{_cause(busy())}, or pass a longer timeout")
+            if waited >= WARN_SECONDS and not has_warned and (has_warned := bool((pool := busy()).lacking())):
+                warn(f"waiting up to {self._seconds:g} s for a batch{_cause(pool)}, unless nodes are on their way")
 
     def _stages_left(self, chain: _Chain) -> list[int]:
         left = set(unfinished(chain.results))
         return [stage for stage, result in enumerate(chain.results) if result in left]
 
 
-def _cause(stage: str, lacking: dict[str, float]) -> str:
-    for name, need in lacking.items():
+def _cause(pool: Tasks) -> str:
+    for name, need in pool.lacking().items():
         return (
-            f", and the cluster has no {name} free for {stage}: a call needs {need:g}, and training workers or other "
-            f"tasks hold the {ray.cluster_resources().get(name, 0):g} there are. Add nodes, give the workers less, or "
-            "do the work beside them, with num_workers and no map_batches. If nodes are on their way, or the calls "
-            "are just slow, pass a longer timeout"
+            f", and the cluster has no {name} free for {pool.stage.name}: a call needs {need:g}, and training workers "
+            f"or other tasks hold the {ray.cluster_resources().get(name, 0):g} there are. Add nodes, give the workers "
+            "less, or do the work beside them (with num_workers and no map_batches)"
         )
-    return (
-        f" from {stage}: check that the function returns and that a node has the resources it asks for, or pass a "
-        "longer timeout"
-    )
+    return f" from {pool.stage.name}: check that the function returns and that a node has the resources it asks for"

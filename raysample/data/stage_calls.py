@@ -1,7 +1,4 @@
-"""What runs in the cluster's processes: one stage, for one micro-batch.
-
-A new process may take long to import torch and Ray Data. It does so inside its first call, while its heart beats.
-"""
+"""What runs in the cluster's processes: one stage, for one micro-batch."""
 
 import pickle
 from dataclasses import dataclass, field
@@ -12,7 +9,8 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
-from raysample.data.heartbeats import beating
+from raysample.data.packed_result import PackedResult
+from raysample.loading.results import Result, failed
 from raysample.sources.fingerprint import digest
 
 _FETCH_SECONDS = 600
@@ -32,30 +30,25 @@ class Steps:
         return cls(digest(pickled), is_last, ray.put(pickled))
 
 
-def run_stage(steps: Steps, monitor: Any, task: Any, *_: Any) -> tuple[Any, None]:
+def run_stage(steps: Steps, task: Any, *_: Any) -> tuple[Any, None]:
     """The task for the next stage, or from the last a batch. An error waits its turn: the batches before it are good.
 
     The first stage gets its task pickled. The second value is for a later call to wait for.
     """
-    with beating(monitor):
-        from raysample.data.packed_result import PackedResult
-        from raysample.loading.results import Result, failed
-
-        if isinstance(task, PackedResult):
-            return task, None
-        try:
-            task = pickle.loads(task) if isinstance(task, bytes) else task
-            for step in _loaded(steps):
-                task = step(task)
-            return PackedResult.of(Result(task)) if steps.is_last else task, None
-        except Exception as error:
-            return PackedResult.of(failed(error, "a process on the cluster")), None
+    if isinstance(task, PackedResult):
+        return task, None
+    try:
+        task = pickle.loads(task) if isinstance(task, bytes) else task
+        for step in _loaded(steps):
+            task = step(task)
+        return PackedResult.of(Result(task)) if steps.is_last else task, None
+    except Exception as error:
+        return PackedResult.of(failed(error, "a process on the cluster")), None
 
 
 class StageActor:
-    def warm_up(self, monitor: Any) -> None:
-        with beating(monitor):
-            import_module("raysample.data.stages")
+    def warm_up(self) -> None:
+        import_module("raysample.data.stages")
 
     def run(self, *arguments: Any) -> Any:
         return run_stage(*arguments)[0]

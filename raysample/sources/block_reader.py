@@ -24,7 +24,7 @@ from raysample.storage.expected import Expected
 from raysample.storage.io_threads import Threads
 from raysample.storage.mapped_entries import MappedFile
 
-BLOCK_SECONDS = 660
+BLOCK_SECONDS = 1260
 """How long a read waits for a block: a little longer than the stores' own limits, whose errors say more."""
 
 _Rows = TypeVar("_Rows")

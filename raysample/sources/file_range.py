@@ -12,6 +12,8 @@ from raysample._process import in_ray
 from raysample._warnings import warn
 from raysample.sources.fingerprint import fingerprint_rows
 
+_FETCH_SECONDS = 600
+
 
 @dataclass(frozen=True)
 class FileRange:
@@ -51,11 +53,9 @@ class FileRange:
     def _from_its_node(self) -> Array | None:
         import ray
 
-        from raysample.sources.ray_dataset import FETCH_SECONDS
-
         task: Any = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": str(self.node)})(_copy)
         try:
-            content: Array | None = ray.get(task.remote(self), timeout=FETCH_SECONDS)
+            content: Array | None = ray.get(task.remote(self), timeout=_FETCH_SECONDS)
         except ray.exceptions.RayError as error:
             raise RuntimeError(
                 f"could not copy {self.path} from the node that mapped it ({error}): put it on a shared file system"

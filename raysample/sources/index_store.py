@@ -5,11 +5,11 @@ joined into one file, so that a batch is looked up in one call however many file
 """
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,6 +21,7 @@ from raysample._process import in_ray
 from raysample.sources.fingerprint import digest
 from raysample.sources.index_file import VERSION, DamagedIndexError, IndexFile, write_copy, write_joined, write_part
 from raysample.sources.index_folders import IndexFolders, private_folder
+from raysample.storage.io_threads import Threads
 
 if TYPE_CHECKING:
     from raysample.sources.index_tasks import Holder
@@ -156,18 +157,25 @@ class Index:
 
 def _built(build: Build, parts: Mapping[int, Any]) -> Generator[tuple[int, Mapping[str, Array]], None, None]:
     """Each part's number and arrays, as they finish. Few are in memory at once."""
+    build_here = partial(_built_here, Threads(_THREADS, "raysample-index"), build, parts)
     if in_ray() and len(parts) > 1:
         from raysample.sources.index_tasks import built_on_ray
 
-        yield from built_on_ray(build, parts)
-        return
-    waiting = iter(parts)
+        yield from built_on_ray(build, parts, build_here)
+    else:
+        yield from build_here(list(parts))
+
+
+def _built_here(
+    threads: Threads, build: Build, parts: Mapping[int, Any], numbers: list[int]
+) -> Iterator[tuple[int, Mapping[str, Array]]]:
+    """Not on a `ThreadPoolExecutor`, with which Ctrl-C would wait for the files that are being read."""
+    waiting = iter(numbers)
     running: dict[Future[Mapping[str, Array]], int] = {}
-    with ThreadPoolExecutor(_THREADS) as threads:
-        while True:
-            for number in islice(waiting, _THREADS - len(running)):
-                running[threads.submit(build, parts[number])] = number
-            if not running:
-                return
-            for done in wait(running, return_when=FIRST_COMPLETED).done:
-                yield running.pop(done), done.result()
+    while True:
+        for number in islice(waiting, _THREADS - len(running)):
+            running[threads.submit(partial(build, parts[number]))] = number
+        if not running:
+            return
+        for done in wait(running, return_when=FIRST_COMPLETED).done:
+            yield running.pop(done), done.result()

@@ -17,7 +17,9 @@ from raysample.sources.table import ArrowReader
 
 _PIECE_BYTES = 512 * 2**20
 _MARGIN = 1.25
-FETCH_SECONDS = 600
+NODE_SECONDS = 1200
+"""The limit on a wait for work that may need a new node. An autoscaler takes many minutes to start one with a large
+image, and Ray Train gives the other ranks' collectives half an hour."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +98,10 @@ def materialize_in_order(dataset: Any) -> Any:
 def fetch(blocks: list[Any]) -> list[Any]:
     """`ray.get`, with a time limit."""
     try:
-        return ray.get(blocks, timeout=FETCH_SECONDS)
+        return ray.get(blocks, timeout=NODE_SECONDS)
     except ray.exceptions.GetTimeoutError:
         raise RuntimeError(
-            f"waited {FETCH_SECONDS} s for {len(blocks)} blocks of a Ray Dataset: "
+            f"waited {NODE_SECONDS} s for {len(blocks)} blocks of a Ray Dataset: "
             "this node's object store may be full, or the cluster has no free CPU to rebuild lost blocks"
         ) from None
     except ray.exceptions.RayError as error:

@@ -12,7 +12,9 @@ from ray.train.torch import TorchTrainer
 
 import raysample as rs
 from raysample.data.mapping import MapBatches, Mapped
+from raysample.data.packed_result import PackedResult
 from raysample.loading.collation import ByColumn, to_tensors
+from raysample.loading.results import Result
 from tests.data.lazy import Piped
 from tests.helpers import pairs
 
@@ -169,3 +171,10 @@ def test_what_the_function_returns_is_checked_and_collated():
         collated(lambda rows: {"n": rows["item_0"][:1]})
     with pytest.raises(ValueError, match="a dict of columns"):
         collated(lambda rows: None)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_batch_that_a_stage_made_on_its_gpu_arrives_on_the_cpu(dtype):
+    found = PackedResult.of(Result({"x": torch.ones(3, dtype=dtype, device="cuda")})).open()["x"]
+    assert (found.device.type, found.dtype, found.tolist()) == ("cpu", dtype, [1, 1, 1])

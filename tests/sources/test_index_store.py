@@ -3,18 +3,23 @@
 import os
 import pickle
 import shutil
+import signal
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+import ray
 
 from raysample.sources import index_file
 from raysample.sources.index_folders import private_folder
 from raysample.sources.index_store import build_index
 from tests.sources.s3 import local_s3
+from tests.train.trial import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -154,7 +159,26 @@ def test_the_error_of_a_part_is_raised_and_the_others_are_kept(squares):
 
 
 @pytest.mark.slow
+def test_ctrl_c_does_not_wait_for_the_parts_that_are_being_read():
+    program = """if True:
+        import signal, threading
+        from raysample.sources.index_store import build_index
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+        build_index("endless-1", [0], lambda _: print(flush=True) or threading.Event().wait(), keys=[0])
+    """
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        try:
+            child.stdout.readline()
+            child.send_signal(signal.SIGINT)
+            assert child.wait(120) == -signal.SIGINT
+        finally:
+            child.kill()
+
+
+@pytest.mark.slow
 def test_ray_builds_the_parts_and_brings_the_index_to_a_node(squares, monkeypatch, tmp_path, cluster):
+    wait_for("earlier tests to give their CPUs back", lambda: ray.available_resources().get("CPU", 0) > 1)
     index = squares.index([2, 3])
     assert str(os.getpid()) not in squares.log.read_text().split()[1::2]
     kept = private_folder()
