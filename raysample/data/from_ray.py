@@ -1,5 +1,6 @@
 """A Ray Dataset as a source that runs nothing until a step needs it."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,7 @@ from raysample.sources.ray_dataset import hold_dataset
 from raysample.sources.source import Source
 
 
-def from_ray(dataset: Any) -> Source:
+def from_ray(dataset: Any, *, index: str | os.PathLike[str] | None = None) -> Source:
     """A Ray Dataset as a source whose rows are read and mapped at each draw, so that nothing is materialised.
 
     The Dataset is a read of Parquet, images, binary files, JSON Lines, WebDataset or Lance, a range, or rows in memory,
@@ -27,12 +28,16 @@ def from_ray(dataset: Any) -> Source:
 
     A `map` gets other random numbers at each draw, and the same on any layout. Under a shard's loader, the read and the
     operators run on the cluster, each with its own resources.
+
+    Args:
+        dataset: A `ray.data.Dataset`.
+        index: A folder or a URI to keep the indexes of tar and JSON Lines files in, if not this user's own folder.
     """
     if not is_instance(dataset, "ray.data", "Dataset"):
         raise ValueError(f"from_ray takes a ray.data.Dataset, not {brief(dataset)}")
     read, *parts = _ray_plan.parts_of(dataset)
     _require_supported([read, *parts])
-    lazy = _lazy_read(read)
+    lazy = _lazy_read(read, index)
     if not len(lazy):
         raise ValueError("the Dataset has no rows")
     for part in parts:
@@ -66,11 +71,11 @@ def _require_supported(parts: list[Any]) -> None:
         function = function or (part if isinstance(part, _ray_plan.UserFunction) else None)
 
 
-def _lazy_read(read: Any) -> LazyDataset:
+def _lazy_read(read: Any, index: Any) -> LazyDataset:
     if isinstance(read, _ray_plan.FileRead):
         if isinstance(read.reader, _ray_plan.RowGroupReader):
             return LazyDataset(RayParquet(read), (), (), read.resources)
-        source, parser = parsed_source(read)
+        source, parser = parsed_source(read, index)
         return LazyDataset(source, (), (parser,), read.resources)
     if isinstance(read, _ray_plan.LanceRead):
         source = Lance(read.uri, read.columns, version=read.version, storage_options=read.storage_options)

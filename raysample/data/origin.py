@@ -32,6 +32,8 @@ _WITH_TEXT = ("pyarrow", "numpy", "datetime", "decimal", "fractions")
 _TABLES = (("pandas", "DataFrame"), ("pandas", "Series"), ("pyarrow", "Table"), ("pyarrow", "Array"))
 _ALWAYS_NAMED = frozenset({"__wrapped__", "name_or_path"})
 """The function under a cache, and what a Hugging Face tokenizer was loaded from."""
+_JOB_FOLDER = re.compile(r"""(?<=['"])/[^'"]*/runtime_resources/(working_dir|py_modules)_files/[^/'"]+""")
+"""Where Ray unpacks a job's files. It is another place on each cluster, and after any change to one of them."""
 
 
 def origin_of(dataset: Any) -> dict[str, Any]:
@@ -80,7 +82,7 @@ def digests_of(settings: Mapping[str, Any]) -> dict[str, str]:
     while True:  # An object may be met before the code that reads it, and its methods name further attributes.
         text = (walk := _Walk(names)).text(dict(settings))
         if walk.names_met == names:
-            values = xxhash.xxh3_64_hexdigest(text.encode(errors="surrogatepass"))
+            values = xxhash.xxh3_64_hexdigest(_JOB_FOLDER.sub("", text).encode(errors="surrogatepass"))
             return {"values": values, "code": digest(sorted(walk.code))}
         names = frozenset(walk.names_met)
 

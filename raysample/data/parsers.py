@@ -175,9 +175,9 @@ class _Shards(_Parsed, ShardSource):
 
 
 class _Tars(_Shards, WebDataset):
-    def __init__(self, files: FileSet, parser: Parser) -> None:
+    def __init__(self, files: FileSet, parser: Parser, index: Any) -> None:
         self.parser = parser
-        ShardSource.__init__(self, files, index_samples, None, CACHE_BYTES)
+        ShardSource.__init__(self, files, index_samples, index, CACHE_BYTES)
 
     def decode(self, rows: Ints, contents: list[bytes]) -> list[Any]:
         return list(map(RawRow, self._paths_of(rows), super().decode(rows, contents)))
@@ -199,13 +199,15 @@ class _Tars(_Shards, WebDataset):
 class _Lines(_Shards, Jsonl):
     """Ray infers the types of each file from all its lines, so those are found once, and kept beside the index."""
 
-    def __init__(self, files: FileSet, parser: Parser) -> None:
+    def __init__(self, files: FileSet, parser: Parser, index: Any) -> None:
         self.parser = parser
-        ShardSource.__init__(self, files, index_lines, None, CACHE_BYTES)
+        ShardSource.__init__(self, files, index_lines, index, CACHE_BYTES)
         counts = np.diff(self.row_bounds).tolist()
         parts = [(files.take([file]), count) for file, count in enumerate(counts)]
         keys = [(files.identity(file), parser.identity) for file in range(len(files))]
-        self._inferred = build_index("ray-json-1", parts, partial(_inferred_types, parser.reader), keys=keys)
+        self._inferred = build_index(
+            "ray-json-1", parts, partial(_inferred_types, parser.reader), keys=keys, folder=index
+        )
 
     def open_reader(self) -> ShardReader:
         self._inferred.bounds("types")  # This brings the index to the node, which a forked worker could not.
@@ -244,13 +246,13 @@ def _inferred_types(reader: StreamReader, part: tuple[FileSet, int]) -> dict[str
     return {"types": np.frombuffer(types, np.uint8)}
 
 
-def parsed_source(read: FileRead) -> tuple[Source, Parser]:
+def parsed_source(read: FileRead, index: Any) -> tuple[Source, Parser]:
     assert isinstance(read.reader, StreamReader)
     parser, kind = Parser(read.reader, read.resources), read.reader.kind
     if kind == "webdataset":
-        return _Tars(file_set(read.files, "tar file"), parser), parser
+        return _Tars(file_set(read.files, "tar file"), parser, index), parser
     if kind.endswith("json"):
-        return _Lines(file_set(read.files, "JSON Lines file"), parser), parser
+        return _Lines(file_set(read.files, "JSON Lines file"), parser, index), parser
     if snappy := [path for path in read.files.paths if path.endswith(".snappy")]:
         raise ValueError(f"from_ray cannot unpack {snappy[0]!r}: use raysample.prepare")
     return _WholeFiles(file_set(read.files), parser), parser

@@ -82,6 +82,10 @@ class _ListedIndex(DocumentIndex):
         super().__init__(documents, tokens)
         self._stored = stored
 
+    def for_thread(self) -> DocumentIndex:
+        self._stored.bounds("edges")  # A reader opens so. This brings the index to its node, which a fork could not.
+        return self
+
     def _within(self, files: Ints, documents: Ints) -> tuple[Ints, Ints]:
         edges, entries = self._stored["edges"], documents + files
         return edges[entries], edges[1:][entries]

@@ -314,3 +314,16 @@ def test_a_change_to_what_a_function_does_is_seen(template):
 )
 def test_a_change_beside_what_a_function_does_is_not(template):
     assert digests_in(template.format(1)) == digests_in(template.format(2))
+
+
+def test_a_pipeline_is_the_same_in_the_working_dir_of_another_job(cluster, tmp_path):
+    def submitted(session, package, name="words.txt"):
+        folder = tmp_path / session / "runtime_resources/working_dir_files" / package
+        folder.mkdir(parents=True)
+        pq.write_table(pa.table({"id": [1]}), folder / "rows.parquet")
+        os.utime(folder / "rows.parquet", (1, 1))
+        rows = ray.data.read_parquet(str(folder / "rows.parquet"))
+        return origin_of(rows.map(tokens, fn_args=[str(folder / name), folder / "more.txt"]))
+
+    first = submitted("session_1", "_ray_pkg_0a")
+    assert first == submitted("session_2", "_ray_pkg_1b") != submitted("session_3", "_ray_pkg_0a", "other.txt")

@@ -180,3 +180,12 @@ def test_column_operators_and_batch_formats():
     require_rays_rows(dataset.drop_columns(["score"]).rename_columns({"m": "k"}))
     assert rs.from_ray(dataset).column("twice").tolist() == [2, 4, 6]
     assert rs.from_ray(dataset).column("one").tolist() == [1, 1, 1]
+
+
+def test_indexes_are_kept_where_the_next_cluster_finds_them(shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "head"))
+    (tmp_path / "rows.jsonl").write_text('{"id": 1}\n')
+    for dataset in ray.data.read_json(f"{tmp_path}/rows.jsonl"), ray.data.read_webdataset(f"{shards}/0.tar"):
+        rs.from_ray(dataset, index=tmp_path / "kept")
+    assert {path.name.partition("-1-")[0] for path in (tmp_path / "kept").iterdir()} == {"jsonl", "ray-json", "tar"}
+    assert not (tmp_path / "head").exists()

@@ -79,3 +79,16 @@ def test_a_copy_elsewhere_has_the_same_fingerprint(tmp_path):
     source = stored("megatron", tmp_path / "a", DOCUMENTS)
     shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
     assert rs.TokenFiles(tmp_path / "b").open_reader().fingerprint() == source.open_reader().fingerprint()
+
+
+@pytest.mark.parametrize(
+    "view", [lambda source: source, lambda source: source.chunks(8), lambda source: source.packs(8)]
+)
+def test_a_node_gets_the_index_as_it_opens_a_reader_since_a_fork_cannot_ask_ray(tmp_path, monkeypatch, view):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "head"))
+    np.arange(100, dtype="uint16").tofile(tmp_path / "tokens.bin")
+    sent = pickle.dumps(view(rs.TokenFiles(tmp_path / "tokens.bin", "uint16", eos=50)))
+    shutil.rmtree(tmp_path / "head")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "worker"))
+    pickle.loads(sent).open_reader()
+    assert len(list(tmp_path.glob("worker/**/eos-*.index"))) == 1
