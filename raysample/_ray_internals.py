@@ -1,13 +1,25 @@
 """What raysample uses of Ray beyond its stable API, but for `_ray_plan`. tests/train/test_ray_internals.py pins it."""
 
+import math
 import os
+import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
+
+from raysample.sources.blame import mark_own
 
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 """Unless the home folder has this file, Ray queries the clouds' metadata addresses, even with usage stats off."""
 DEVICE_WRAPPER = "ray.train.torch.train_loop_utils._WrappedDataLoader"
 """What `prepare_data_loader` wraps a loader in. It reads one batch ahead of the loop."""
+
+
+@cache
+def ray_version() -> tuple[int, ...]:
+    import ray
+
+    return tuple(map(int, re.findall(r"\d+", ray.__version__)[:3]))
 
 
 def keep_to_loopback() -> None:
@@ -78,6 +90,7 @@ def rows_of(block: Any) -> Iterator[dict[str, Any]]:
     """As Ray gives them to a `map`."""
     from ray.data.block import BlockAccessor
 
+    require_whole_tensors(block)
     return iter(BlockAccessor.for_block(block).iter_rows(public_row_format=True))
 
 
@@ -85,6 +98,7 @@ def as_batch(table: Any, batch_format: str | None, *, copies: bool) -> Any:
     """As Ray gives it to a `map_batches`."""
     from ray.data._internal.block_batching import batch_blocks
 
+    require_whole_tensors(table)
     (batch,) = batch_blocks(iter([table]), batch_size=len(table), batch_format=batch_format, ensure_copy=copies)
     return batch
 
@@ -101,7 +115,42 @@ def concat_blocks(tables: list[Any]) -> Any:
     """Arrow tables end to end. Missing columns become nulls, numbers widen, and tensors of other shapes go ragged."""
     from ray.data._internal.arrow_ops.transform_pyarrow import concat
 
-    return concat(tables, promote_types=True, preserve_order=True)
+    require_whole_tensors(*tables)
+    require_whole_tensors(joined := concat(tables, promote_types=True, preserve_order=True))
+    return joined
+
+
+def require_whole_tensors(*blocks: Any) -> None:
+    """Before 2.60.1, Ray takes a tensor from the wrong place in its column if an earlier row has none."""
+    import pyarrow as pa
+
+    if ray_version() >= (2, 60, 1):
+        return
+    for table in (block for block in blocks if isinstance(block, pa.Table)):
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if _has_tensors(column.type) and any(map(_lacks_tensors, column.chunks)):
+                error = ValueError(
+                    f"some rows have no tensor in column {name!r}, for which Ray before 2.60.1 gives wrong values: "
+                    "upgrade Ray, or give every row a tensor"
+                )
+                mark_own(error)  # No row is to blame.
+                raise error
+
+
+def _has_tensors(kind: Any) -> bool:
+    """Ray's or Arrow's, also in the fields of a struct."""
+    return "tensor" in getattr(kind, "extension_name", "") or any(
+        _has_tensors(field.type) for field in getattr(kind, "fields", ())
+    )
+
+
+def _lacks_tensors(array: Any) -> bool:
+    """Also if the row that lacks one has been sliced off."""
+    if not hasattr(array, "storage"):
+        return any(_lacks_tensors(child) for child in array.flatten() if _has_tensors(child.type))
+    offsets = getattr(array.storage, "offsets", None)  # Only Ray's tensors of one shape have these.
+    is_shifted = offsets is not None and len(array) and offsets[0].as_py() != array.offset * math.prod(array.type.shape)
+    return bool(array.null_count or is_shifted)
 
 
 def take_rows(table: Any, rows: Any) -> Any:

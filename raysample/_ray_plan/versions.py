@@ -12,7 +12,9 @@ import ray.data
 from ray.data._internal.planner.plan_expression.expression_evaluator import eval_expr
 from ray.data.datasource import PathPartitionParser
 
-RAY = tuple(map(int, ray.__version__.split(".")[:2]))
+from raysample._ray_internals import ray_version
+
+RAY = ray_version()[:2]
 
 _MORE_THAN_ANY_FILES_GROUPS = 2**31
 

@@ -56,7 +56,10 @@ class RayStyle:
         return ByColumn(self._finish, takes_arrow=self.batch_format != "numpy")
 
     def _finish(self, columns: Any) -> Any:
-        batch = columns.to_pandas(integer_object_nulls=True) if self.batch_format == "pandas" else columns
+        batch = columns
+        if self.batch_format == "pandas":
+            _ray_internals.require_whole_tensors(columns)
+            batch = columns.to_pandas(integer_object_nulls=True)
         if self.collate_fn:
             batch = self.collate_fn(batch)
         if self.dtypes is None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
@@ -63,6 +64,38 @@ def test_tensors_of_other_shapes_join_and_can_be_taken():
     tables = [_ray_internals.columns_as_arrow({"x": np.full((2, size, size), size)}) for size in (2, 3)]
     taken = _ray_internals.take_rows(_ray_internals.concat_blocks(tables), np.array([3, 0]))
     assert [value.shape for value in to_numpy(taken["x"].chunk(0))] == [(3, 3), (2, 2)]
+
+
+def after_a_row_without(is_nested):
+    """A tensor of 2s, a row without one, and tensors of 3s, 4s and 5s."""
+    tensors = _ray_internals.columns_as_arrow({"x": np.arange(2, 6).repeat(4).reshape(4, 2, 2)})["x"].chunk(0)
+    column = tensors.take(pa.array([0, None, 1, 2, 3]))
+    return pa.table({"x": pa.StructArray.from_arrays([column], ["y"]) if is_nested else column})
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("start", [0, 2])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda table: _ray_internals.as_batch(table, "numpy", copies=False)["x"],
+        lambda table: [row["x"] for row in _ray_internals.rows_of(table)],
+        lambda table: _ray_internals.concat_blocks([table, table[:0]])["x"].to_pylist(),
+    ],
+    ids=["batch", "rows", "concat"],
+)
+def test_tensors_after_a_row_without_one_are_right_or_refused(convert, start, is_nested):
+    table = after_a_row_without(is_nested)[start:4]
+    if _ray_internals.ray_version() < (2, 60, 1):
+        with pytest.raises(ValueError, match=r"no tensor in column 'x'.* upgrade Ray"):
+            convert(table)
+    else:
+        assert [np.ravel(value["y"] if is_nested else value)[0] for value in convert(table)[-2:]] == [3, 4]
+
+
+def test_a_slice_of_whole_tensors_is_not_refused():
+    table = _ray_internals.columns_as_arrow({"x": np.arange(12).reshape(3, 2, 2)})
+    assert _ray_internals.as_batch(table[2:], "numpy", copies=False)["x"].tolist() == [[[8, 9], [10, 11]]]
 
 
 def test_a_process_without_ray_data_reads_rays_tensors_from_parquet(tmp_path):
