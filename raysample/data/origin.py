@@ -46,12 +46,16 @@ def origin_of(dataset: Any) -> dict[str, Any]:
         elif outline.in_memory is not None:
             operator["input"] = _of_rows(outline.in_memory)
         operators.append(operator)
-    return {"python": "{}.{}".format(*sys.version_info), "operators": operators}
+    versions = {"python": sys.version_info, "ray": _ray_internals.ray_version()}
+    return {**{name: "{}.{}".format(*version) for name, version in versions.items()}, "operators": operators}
 
 
 def require_same(old: Mapping[str, Any], new: Mapping[str, Any], where: str) -> None:
     """Refuse another pipeline or input, and warn of input that has only been written again."""
     advice = "Prepare this one to a new URI, or remove the folder. To use its rows as they are, call prepare(None, uri)"
+    other_input = advice
+    if (then := _versions(old)) != _versions(new):
+        advice = f"It was prepared on {then}, and this is {_versions(new)}, which alone can be the cause. {advice}"
     names = [" -> ".join(operator["name"] for operator in origin["operators"]) for origin in (old, new)]
     if names[0] != names[1]:
         raise ValueError(f"{where} was prepared from another pipeline, {names[0]}, and this is {names[1]}. {advice}")
@@ -59,7 +63,7 @@ def require_same(old: Mapping[str, Any], new: Mapping[str, Any], where: str) -> 
         name = now["name"]
         if was.get("input") != now.get("input"):
             sizes = f": {was['size']} then, and {now['size']} now" if was.get("size") != now.get("size") else ""
-            raise ValueError(f"{where} was prepared from other input to {name}{sizes}. {advice}")
+            raise ValueError(f"{where} was prepared from other input to {name}{sizes}. {other_input}")
         # Another Python compiles the same function to other code.
         if old["python"] == new["python"] and was["code"] != now["code"]:
             raise ValueError(f"{where} was prepared from another pipeline: the code of {name} has changed. {advice}")
@@ -68,12 +72,22 @@ def require_same(old: Mapping[str, Any], new: Mapping[str, Any], where: str) -> 
                 f"{where} was prepared from another pipeline: {name} has other arguments, or its function uses other "
                 f"values. {advice}"
             )
+        if was["code"] != now["code"]:
+            warn(
+                f"{where} was prepared on Python {old['python']}, so a change to the code of {name} cannot be noticed, "
+                "and its rows are used. If that code has changed, prepare to a new URI"
+            )
         if was.get("times") != now.get("times"):
             warn(
                 f"the files of {name} have been written or copied since {where} was prepared. Their names, their sizes "
                 "and a sample of their bytes are the same, so its rows are used. If the files have changed, prepare to "
                 "a new URI"
             )
+
+
+def _versions(origin: Mapping[str, Any]) -> str:
+    """The releases of raysample that did not record Ray's version ran only on 2.61."""
+    return f"Ray {origin.get('ray', '2.61')} and Python {origin['python']}"
 
 
 def digests_of(settings: Mapping[str, Any]) -> dict[str, str]:
