@@ -19,7 +19,15 @@ from raysample._checks import brief
 from raysample.storage import io_threads
 from raysample.storage.filesystems import is_local, local_path, place_of
 from raysample.storage.location import public
-from raysample.storage.remote_file import UNKNOWN_TIME, RemoteFile, RemoteStream, just_written, modified_at, own_client
+from raysample.storage.remote_file import (
+    UNKNOWN_TIME,
+    RemoteFile,
+    RemoteStream,
+    is_same_storage,
+    just_written,
+    modified_at,
+    own_client,
+)
 from raysample.storage.retry import retry_read
 
 _Result = TypeVar("_Result")
@@ -236,7 +244,7 @@ def find_paths(paths: Any, kind: str, files_of: Callable[[Any], tuple[Any, list[
         raise ValueError(f"a source of {kind}s needs a file, a folder, a glob or a list of those, not {brief(paths)}")
     listed = [files_of(path) for path in given]
     filesystem = listed[0][0]
-    if other := [path for path, (system, _) in zip(given, listed, strict=True) if not system.equals(filesystem)]:
+    if other := [path for path, (each, _) in zip(given, listed, strict=True) if not is_same_storage(each, filesystem)]:
         raise ValueError(
             f"{public(given[0])} and {public(other[0])} are on different storage: make them sources of a Mix"
         )

@@ -39,10 +39,12 @@ class RemoteFile:
         self._filesystem, self._path, self._stream = filesystem, path, None
         self.lock, self.seen_at = threading.Lock(), time.monotonic()
         """When the last request began that found it unchanged."""
-        if is_object_store(filesystem):
+        # On GCS a stream begins a download, and its time and ETag also change with the object's metadata.
+        self._gcs = _GcsObject(filesystem, path) if _type_of(filesystem) == "gcs" else None
+        if is_object_store(filesystem) and not self._gcs:
             self._stream = filesystem.open_input_file(path)
             facts = {name.lower(): value.decode() for name, value in self._stream.metadata().items()}
-            written = facts.get("last-modified") or facts.get("updated")
+            written = facts.get("last-modified")
             self.size, self.tag = self._stream.size(), facts.get("etag")
             self.modified = int(datetime.fromisoformat(written).timestamp()) * 10**9 if written else UNKNOWN_TIME
             return
@@ -79,11 +81,37 @@ class RemoteFile:
         return self.tag.strip('"') == hashlib.md5(content.data, usedforsecurity=False).hexdigest()
 
     def _read(self, offset: int, size: int) -> Any:
+        if self._gcs:
+            return self._gcs.read_whole(size) if size == self.size else self._gcs.read_range(offset, size)
         handler: Any = getattr(self._filesystem, "handler", None)
         if type(handler) is StrictHandler and handler.fs.async_impl:  # Its files would read megabytes ahead.
             return handler.fs.cat_file(self._path, offset, offset + size)
         with self._filesystem.open_input_file(self._path) as stream:
             return stream.read_at(size, offset)
+
+
+class _GcsObject:
+    """The first use of one of Arrow's seekable GCS files asks for the whole object, with the GIL held.
+
+    So that is done once at most, and not for an object that is read in one piece.
+    """
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._filesystem, self._path, self._lock = filesystem, path, threading.Lock()
+        self._file: Any = None
+
+    def read_whole(self, size: int) -> Any:
+        with self._filesystem.open_input_stream(self._path, compression=None) as stream:
+            return stream.read_buffer(size)
+
+    def read_range(self, offset: int, size: int) -> Any:
+        with self._lock:
+            if self._file is None:
+                if (file := self._filesystem.open_input_file(self._path)).closed:  # How Arrow tells of a failure.
+                    raise OSError("the download did not begin")
+                file.seek(max(0, file.size() - 1))  # Ends that download, which would keep a connection.
+                self._file = file
+        return self._file.get_stream(offset, size).read_buffer(size)
 
 
 class RemoteStream(io.RawIOBase):
@@ -127,9 +155,18 @@ def just_written(filesystem: Any, modified: Ints) -> list[int]:
 
 
 def is_object_store(filesystem: Any) -> bool:
+    return _type_of(filesystem) in _OBJECT_STORES
+
+
+def _type_of(filesystem: Any) -> str:
     while type(filesystem) is fs.SubTreeFileSystem:
         filesystem = filesystem.base_fs
-    return filesystem.type_name in _OBJECT_STORES
+    return str(filesystem.type_name)
+
+
+def is_same_storage(one: Any, other: Any) -> bool:
+    """Arrow's `equals` compares the keys in use, and two clients of one role may each have been given their own."""
+    return bool((is_object_store(one) and one.__reduce__() == other.__reduce__()) or one.equals(other))
 
 
 def own_client(filesystem: Any) -> Any:

@@ -27,11 +27,18 @@ def retry_read(action: Callable[[], _Result], what: str) -> _Result:
     try:
         return retry(_refusing_lasting_faults(what)(action), PAUSES, OSError)
     except OSError as error:
+        # S3's client sends a request unsigned if it could not renew its credentials, so this refusal too may pass.
+        if "ACCESS_DENIED" in str(error):
+            raise _forbidden(what, error) from error
         raise RuntimeError(f"could not read {what} in {len(PAUSES) + 1} tries: {error}") from error
 
 
 def overdue(what: str) -> RuntimeError:
     return RuntimeError(f"waited {READ_SECONDS} s for {what}: check its storage")
+
+
+def _forbidden(what: str, error: OSError) -> ValueError:
+    return ValueError(f"{what} may not be read ({error}): check the permissions and credentials")
 
 
 @contextmanager
@@ -40,10 +47,9 @@ def _refusing_lasting_faults(what: str) -> Iterator[None]:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise ValueError(f"{what} is missing: every worker must be able to read it at that path") from error
+    except PermissionError as error:
+        raise _forbidden(what, error) from error
     except OSError as error:
-        # Arrow gives all of S3's errors one class.
-        if isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error):
-            raise ValueError(f"{what} may not be read ({error}): check the permissions and credentials") from error
         if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
             raise ValueError(f"{what} cannot be followed ({error.strerror}): mend the path or its links") from error
         raise
