@@ -9,6 +9,7 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
+from raysample._default_device import cpu_as_default
 from raysample.data.packed_result import PackedResult
 from raysample.loading.results import Result, failed
 from raysample.sources.fingerprint import digest
@@ -40,7 +41,8 @@ def run_stage(steps: Steps, task: Any, *_: Any) -> tuple[Any, None]:
     try:
         task = pickle.loads(task) if isinstance(task, bytes) else task
         for step in _loaded(steps):
-            task = step(task)
+            with cpu_as_default():  # Unpickling has imported the user's modules, which may set a device.
+                task = step(task)
         return PackedResult.of(Result(task)) if steps.is_last else task, None
     except Exception as error:
         return PackedResult.of(failed(error, "a process on the cluster")), None
