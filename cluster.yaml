@@ -88,3 +88,5 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379
+  # Ray does not look for EC2's notice by itself. See docs/faults.md.
+  - nohup setsid --fork python /home/ray/checkout/jobs/spot_notice.py </dev/null >/tmp/spot_notice.log 2>&1

@@ -46,8 +46,8 @@ spec:
           containers:
             - name: ray-head
               image: &image my-registry/raysample:0.1.0
-              env: &env
-                - { name: RAYSAMPLE_CACHE_DIR, value: /cache }
+              env:
+                - &cache_variable { name: RAYSAMPLE_CACHE_DIR, value: /cache }
               resources:
                 requests: { cpu: "4", memory: 16Gi, ephemeral-storage: 80Gi }
                 limits: { cpu: "4", memory: 16Gi }
@@ -71,12 +71,16 @@ spec:
         template:
           spec:
             serviceAccountName: raysample
+            terminationGracePeriodSeconds: 110
             tolerations:
               - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
             containers:
               - name: ray-worker
                 image: *image
-                env: *env
+                env:
+                  - *cache_variable
+                  # An evicted pod's time to save a checkpoint. Keep it below the grace period. See docs/faults.md.
+                  - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "90" }
                 resources:
                   requests: { cpu: "6", memory: 24Gi, ephemeral-storage: 80Gi, nvidia.com/gpu: "1" }
                   limits: { cpu: "6", memory: 24Gi, nvidia.com/gpu: "1" }
@@ -95,7 +99,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: *env
+                env: [*cache_variable]
                 resources:
                   requests: { cpu: "6", memory: 12Gi, ephemeral-storage: 80Gi }
                   limits: { cpu: "6", memory: 12Gi }

@@ -44,6 +44,12 @@ def test_all_workers_can_run_at_once():
     assert sum(NODE_TYPES[name]["max_workers"] for name in WORKERS) == CONFIG["max_workers"]
 
 
+def test_workers_start_the_script_that_waits_for_a_spot_notice():
+    ((checkout, _),) = CONFIG["file_mounts"].items()
+    (script,) = re.findall(rf"python {checkout}/(\S+)", CONFIG["worker_start_ray_commands"][-1])
+    assert (ROOT / script).samefile(ROOT / "jobs/spot_notice.py")
+
+
 def test_the_documented_job_fits_the_cluster():
     (submit,) = commands("docs/aws.md", "ray", "job", "submit")
     _, script, *words = submit[submit.index("--") + 1 :]

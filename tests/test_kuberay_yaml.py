@@ -34,6 +34,10 @@ def volume_at(pod, path):
     return volume["emptyDir"]
 
 
+def variables(pod):
+    return {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
+
+
 def gibibytes(quantity):
     return int(quantity.removesuffix("Gi"))
 
@@ -64,14 +68,18 @@ def test_a_pod_has_the_documented_image_and_the_account(pod):
 
 def test_a_full_cache_does_not_get_a_pod_evicted(pod):
     (container,) = pod["containers"]
-    (folder,) = (variable["value"] for variable in container["env"] if variable["name"] == "RAYSAMPLE_CACHE_DIR")
-    limit = gibibytes(volume_at(pod, folder)["sizeLimit"])
+    limit = gibibytes(volume_at(pod, variables(pod)["RAYSAMPLE_CACHE_DIR"])["sizeLimit"])
     assert limit * 2**30 > cache_folder._MOST_BY_DEFAULT
     assert limit <= gibibytes(container["resources"]["requests"]["ephemeral-storage"])
 
 
 def test_a_pod_has_shared_memory(pod):
     assert volume_at(pod, "/dev/shm") == {"medium": "Memory"}
+
+
+def test_an_evicted_gpu_pod_drains_before_it_is_killed():
+    pod = GROUPS["gpu"]["template"]["spec"]
+    assert 30 < int(variables(pod)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < pod["terminationGracePeriodSeconds"]
 
 
 def closed(schema):
