@@ -27,7 +27,7 @@ def retry_read(action: Callable[[], _Result], what: str) -> _Result:
     try:
         return retry(_refusing_lasting_faults(what)(action), PAUSES, OSError)
     except OSError as error:
-        # S3's client sends a request unsigned if it could not renew its credentials, so this refusal too may pass.
+        # S3's client sends a request unsigned if it could not get its keys, so this refusal too may pass.
         if "ACCESS_DENIED" in str(error):
             raise _forbidden(what, error) from error
         raise RuntimeError(f"could not read {what} in {len(PAUSES) + 1} tries: {error}") from error

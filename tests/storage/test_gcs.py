@@ -12,8 +12,6 @@ import pytest
 from raysample.storage import retry
 from tests.storage.helpers import list_files
 
-pytestmark = pytest.mark.timeout(60, method="thread")  # The client tries a failed request again for 15 minutes.
-
 
 @dataclass(frozen=True)
 class Gcs:
@@ -23,7 +21,8 @@ class Gcs:
 
     @property
     def uri(self):
-        return f"gs://anonymous@bucket/data?scheme=http&endpoint_override=127.0.0.1:{self.port}"
+        # Without a limit, a read ahead that outlives the server would be tried for 15 minutes.
+        return f"gs://anonymous@bucket/data?scheme=http&endpoint_override=127.0.0.1:{self.port}&retry_limit_seconds=1"
 
     def write(self, objects, created=1000.25):
         for name, content in objects.items():

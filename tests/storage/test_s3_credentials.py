@@ -64,16 +64,17 @@ def test_a_worker_is_sent_no_key_and_renews_its_own(agent, files, front):
     assert len({key for key in agent.keys for signature in signatures if key in signature}) == 2
 
 
-def test_a_read_outlasts_a_failure_to_get_keys(agent, files, front, monkeypatch):
-    def refuse_unsigned(request):
+def test_a_read_outlasts_a_failure_to_get_keys(agent, bucket_with_a_file, front, monkeypatch):
+    def refuse(request):
+        signatures.append(request.headers["Authorization"])
         agent.is_down = False
-        (proxy.passed_on if request.headers["Authorization"] else proxy.denied)(request)
+        proxy.denied(request)
 
     monkeypatch.setattr(retry, "PAUSES", (0,))
-    files.read(0, 0, 2)
-    front.faults["GET"].append(refuse_unsigned)
-    agent.is_down = True
-    assert files.read(0, 2, 2) == b"cd"
+    signatures, agent.is_down = [], True
+    front.faults["HEAD"].append(refuse)
+    assert list_files(keyless(replace(bucket_with_a_file, port=front.port))).read(0, 2, 2) == b"cd"
+    assert signatures == [None]
 
 
 def test_a_fork_gets_keys(files):
