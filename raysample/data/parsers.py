@@ -204,7 +204,9 @@ class _Lines(_Shards, Jsonl):
         ShardSource.__init__(self, files, index_lines, index, CACHE_BYTES)
         counts = np.diff(self.row_bounds).tolist()
         parts = [(files.take([file]), count) for file, count in enumerate(counts)]
-        keys = [(files.identity(file), parser.identity) for file in range(len(files))]
+        # Another pandas infers other types, and takes the names of these in another sense.
+        inferrer = (parser.identity, pd.__version__) if parser.reader.kind == "pandas json" else parser.identity
+        keys = [(files.identity(file), inferrer) for file in range(len(files))]
         self._inferred = build_index(
             "ray-json-1", parts, partial(_inferred_types, parser.reader), keys=keys, folder=index
         )
