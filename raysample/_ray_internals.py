@@ -15,6 +15,10 @@ DEVICE_WRAPPER = "ray.train.torch.train_loop_utils._WrappedDataLoader"
 """What `prepare_data_loader` wraps a loader in. It reads one batch ahead of the loop."""
 
 
+class MissingTensorError(ValueError):
+    """This Ray cannot be trusted with a column in which some rows have no tensor."""
+
+
 @cache
 def ray_version() -> tuple[int, ...]:
     import ray
@@ -129,7 +133,7 @@ def require_whole_tensors(*blocks: Any) -> None:
     for table in (block for block in blocks if isinstance(block, pa.Table)):
         for name, column in zip(table.column_names, table.columns, strict=True):
             if _has_tensors(column.type) and any(map(_lacks_tensors, column.chunks)):
-                error = ValueError(
+                error = MissingTensorError(
                     f"some rows have no tensor in column {name!r}, for which Ray before 2.60.1 gives wrong values: "
                     "upgrade Ray, or give every row a tensor"
                 )

@@ -100,6 +100,8 @@ def _samples(readers: list[Reader], batch: Batch, names: tuple[str, ...], seed: 
         return tables[0]
     try:
         table = _ray_internals.concat_blocks(tables)
+    except _ray_internals.MissingTensorError:
+        raise
     except Exception as error:
         raise ValueError(
             f"the sources {brief([names[source] for source, _ in groups])} have columns of one name and different "

@@ -6,6 +6,7 @@ import ray.data
 import torch
 
 import raysample as rs
+from raysample._ray_internals import ray_version
 from raysample.data import export
 from tests.helpers import pairs
 
@@ -30,6 +31,9 @@ def test_a_mix_comes_in_the_plans_order_with_its_samples(cluster, tmp_path, monk
     assert {(row["source"], row["sample_source"]) for row in rows} == {("files", "crawl"), ("list", "list")}
 
 
+@pytest.mark.xfail(
+    ray_version() < (2, 60, 1), reason="rows without a tensor are refused", raises=ValueError, strict=True
+)
 def test_samples_that_are_not_dicts_get_columns(cluster):
     images = torch.utils.data.TensorDataset(torch.arange(24.0).reshape(6, 2, 2), torch.arange(6))
     plan = rs.Plan(rs.Mix({"images": images, "numbers": range(100, 106)}), 12)

@@ -140,7 +140,8 @@ def test_a_limit_on_tasks_is_kept(tmp_path):
 
 
 def test_a_resource_that_no_node_has_is_an_error_and_not_a_hang():
-    dataset = ray.data.read_binary_files(__file__, resources={"TPU": 1}).map(noisy, resources={"TPU": 1})
+    tpu = {"resources": {"TPU": 1}}
+    dataset = ray.data.read_binary_files(__file__, ray_remote_args=tpu).map(noisy, **tpu)
     with pytest.raises(RuntimeError, match=r"no TPU free for Map\(noisy\)"):
         list(Piped(rs.Plan(rs.from_ray(dataset), 1), timeout=1, prefetch_factor=1))
 

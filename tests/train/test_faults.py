@@ -15,7 +15,8 @@ from tests.train.trial import Trial, plan_of, wait_for
 def exported(name):
     """The samples of a metric on this machine's Ray node, as (tags, value)."""
     (node,) = ray.nodes()
-    token = Path("~/.ray/auth_token").expanduser().read_text().strip()  # The suite's Ray made it, in the suite's home.
+    made = Path("~/.ray/auth_token").expanduser()  # By the suite's Ray, in the suite's home. Ray 2.58 needs none.
+    token = made.read_text().strip() if made.exists() else ""
     url = f"http://127.0.0.1:{node['MetricsExportPort']}/metrics"
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
     with urllib.request.urlopen(request, timeout=60) as page:
