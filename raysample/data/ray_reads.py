@@ -1,5 +1,6 @@
 """The reads of Ray Data as sources. raysample finds and fetches a row's bytes, and Ray's own code makes the row."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -74,10 +75,11 @@ class RayParquet(RowGroups):
         options = digests_of(read.reader.options)["values"]
         names = relative_names(files) if read.reader.shows_paths else [""] * len(files)
         digests = [
-            digest(footer, options, name, repr(read.reader.folder_values(path)))
+            digest(footer.digest, options, name, repr(read.reader.folder_values(path)))
             for (footer, _), name, path in zip(inspected, names, files.paths, strict=True)
         ]
         groups = [(file, *group) for file, (_, found) in enumerate(inspected) for group in found]
+        self._footers = [footer for footer, _ in inspected]
         super().__init__(files, groups, digests, schema)
 
     def identity(self) -> str:
@@ -87,6 +89,8 @@ class RayParquet(RowGroups):
         file, group = self.place_of(block)
         require_columns(columns or [], self._names)
         reader = self._reader if columns is None else self._reader.only(columns)
+        if self.files.host not in (None, socket.gethostname()):  # This node may have another file of the same size.
+            parquet_file.verified_metadata(self.files, file, self._footers[file])
         try:
             read = partial(reader.read, self.files.path(file), self.files.sizes.item(file), group)
             return conformed(retry_read(read, self.files.describe(file)), reader.schema)
@@ -96,11 +100,11 @@ class RayParquet(RowGroups):
             self.files.check(file)
 
 
-def _inspected(files: FileSet, names: list[str], file: int) -> tuple[str, list[tuple[int, int, int]]]:
-    """The digest of a file's footer, and the number, rows and bytes of each row group that has rows."""
+def _inspected(files: FileSet, names: list[str], file: int) -> tuple[parquet_file.Footer, list[tuple[int, int, int]]]:
+    """A file's footer, and the number, rows and bytes of each row group that has rows."""
     footer, metadata = parquet_file.inspect(files, file)
     leaves, groups = parquet_file.leaves_of(metadata, names), map(metadata.row_group, range(metadata.num_row_groups))
-    return footer.digest, [
+    return footer, [
         (number, group.num_rows, sum(group.column(leaf).total_uncompressed_size for leaf in leaves))
         for number, group in enumerate(groups)
         if group.num_rows

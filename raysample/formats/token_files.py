@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raysample._arrays import Array, Ints
 from raysample.formats.token_file_rows import file_token_rows
-from raysample.formats.token_headers import open_shards
+from raysample.formats.token_headers import Sampled, open_shards
 from raysample.formats.token_indexes import DocumentIndex, document_index
 from raysample.formats.token_reading import Locate, PieceReader, TokenStream
 from raysample.sources.columns import require_columns
@@ -43,6 +43,7 @@ class TokenFiles(Source):
     _index: DocumentIndex
     _digests: list[str]
     """Of each file."""
+    _sampled: list[Sampled]
     _identity: str
     _folder: Any
 
@@ -68,6 +69,7 @@ class TokenFiles(Source):
             _stream=TokenStream(shards.files, dtype, firsts, shifts),
             _index=documents,
             _digests=digests,
+            _sampled=shards.sampled,
             _identity=digest(identities, digests),
             _folder=index,
         )
@@ -130,6 +132,8 @@ class _TokenFileReader(Reader):
     is_table = True
 
     def __init__(self, source: TokenFiles) -> None:
+        for sampled in source._sampled:
+            sampled.check_copies()
         self._source, self._pieces = source, PieceReader(source._stream, source._make_locate)
         self.reads_ahead = self._pieces.reads_ahead
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -54,6 +55,23 @@ class Header(NamedTuple):
     """Of Megatron's, whose documents are runs of sequences."""
 
 
+class Sampled(NamedTuple):
+    """Files, and a digest of each one's samples as the driver read them."""
+
+    files: FileSet
+    digests: list[str]
+
+    def take(self, files: list[int]) -> "Sampled":
+        return Sampled(self.files.take(files), [self.digests[file] for file in files])
+
+    def check_copies(self) -> None:
+        """Another node may have its own files at these paths, and shards of other tokens often have the same size."""
+        if self.files.host not in (None, socket.gethostname()):
+            for file, samples in enumerate(_samples(self.files)):
+                if digest(samples) != self.digests[file]:
+                    raise self.files.changed(file, "this node has another file there than the driver's")
+
+
 @dataclass(frozen=True, eq=False)
 class Shards:
     """Token files of one dtype, none of which is empty."""
@@ -64,6 +82,8 @@ class Shards:
     headers: list[Header]
     digests: list[str]
     """Of some bytes of each file, at its start, middle and end."""
+    sampled: list[Sampled]
+    """The files, and then any indexes."""
 
 
 def open_shards(paths: Any, filesystem: Any, dtype: Any) -> Shards:
@@ -72,7 +92,9 @@ def open_shards(paths: Any, filesystem: Any, dtype: Any) -> Shards:
     with ThreadPoolExecutor(1) as thread:  # So that remote files take one round trip less.
         sampling = thread.submit(_samples, files)
         stated, samples = _samples(indexes) if indexes else None, sampling.result()
+    sampled = [Sampled(files, list(map(digest, samples)))]
     if indexes and stated:
+        sampled.append(Sampled(indexes, list(map(digest, stated))))
         headers = [_idx_header(indexes, file, each[0]) for file, each in enumerate(stated)]
         _check_pairs(open_ranges(indexes), files, headers)
         samples = [own + other for own, other in zip(samples, stated, strict=True)]
@@ -85,7 +107,8 @@ def open_shards(paths: Any, filesystem: Any, dtype: Any) -> Shards:
     if empty := [files.path(file) for file, header in enumerate(headers) if not header.documents]:
         warn(f"left out token files that are empty: {brief(empty)}")
     digests = [digest(headers[file].dtype.str, headers[file][1:], samples[file]) for file in kept]
-    return Shards(files.take(kept), indexes and indexes.take(kept), [headers[file] for file in kept], digests)
+    headers, sampled = [headers[file] for file in kept], [each.take(kept) for each in sampled]
+    return Shards(sampled[0].files, indexes and sampled[1].files, headers, digests, sampled)
 
 
 def _checked_dtype(dtype: Any) -> np.dtype[Any] | None:

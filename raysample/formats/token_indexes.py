@@ -10,7 +10,7 @@ import numpy as np
 from raysample._arrays import Array, Ints
 from raysample._checks import whole
 from raysample._warnings import warn
-from raysample.formats.token_headers import IDX_HEADER, Header, Shards
+from raysample.formats.token_headers import IDX_HEADER, Header, Sampled, Shards
 from raysample.sources.index_store import Index, build_index
 from raysample.sources.pieces import edges_of, ranges_of
 from raysample.storage.file_set import FileSet
@@ -55,7 +55,7 @@ def document_index(shards: Shards, eos: Any, folder: Any) -> DocumentIndex:
         return _EvenIndex(documents, tokens)
     limits = np.iinfo(headers[0].dtype)
     eos = whole(f"eos, as a token of {headers[0].dtype.name},", eos, limits.min, limits.max)
-    parts = [(files.take([file]), header) for file, header in enumerate(headers)]
+    parts = [(shards.sampled[0].take([file]), header) for file, header in enumerate(headers)]
     keys = [(files.identity(file), sampled, eos) for file, sampled in enumerate(shards.digests)]
     stored = build_index("eos-1", parts, partial(_scanned, eos=eos), keys=keys, folder=folder)
     if not stored["found"].any():
@@ -148,9 +148,10 @@ def _copied(index: DocumentIndex) -> dict[str, Array]:
     return {"edges": np.insert(starts, index.document_bounds[1:], np.diff(index.token_bounds))}
 
 
-def _scanned(part: tuple[FileSet, Header], eos: int) -> dict[str, Array]:
+def _scanned(part: tuple[Sampled, Header], eos: int) -> dict[str, Array]:
     """A document ends after each `eos`, and where the file does."""
-    files, (dtype, start, tokens, *_) = part
+    sampled, (dtype, start, tokens, *_) = part
+    sampled.check_copies()
 
     def ends_in(stream: Any) -> Ints:
         found, step = [], _SCANNED_BYTES // dtype.itemsize
@@ -161,5 +162,5 @@ def _scanned(part: tuple[FileSet, Header], eos: int) -> dict[str, Array]:
             found.append(np.flatnonzero(np.frombuffer(content, dtype) == eos) + first + 1)
         return np.concatenate(found)
 
-    ends = files.scan(0, ends_in)
+    ends = sampled.files.scan(0, ends_in)
     return {"edges": np.concatenate([[0], ends[ends < tokens], [tokens]]), "found": np.array([len(ends)])}

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import io
 import json
+import socket
 import tarfile
 
 import lance
@@ -189,3 +190,13 @@ def test_indexes_are_kept_where_the_next_cluster_finds_them(shards, tmp_path, mo
         rs.from_ray(dataset, index=tmp_path / "kept")
     assert {path.name.partition("-1-")[0] for path in (tmp_path / "kept").iterdir()} == {"jsonl", "ray-json", "tar"}
     assert not (tmp_path / "head").exists()
+
+
+def test_another_node_may_have_no_other_parquet_file_at_the_same_path(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"id": [1, 2]}), path := tmp_path / "rows.parquet")
+    source, size = rs.from_ray(ray.data.read_parquet(str(path))), path.stat().st_size
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    pq.write_table(pa.table({"id": [3, 4]}), path)
+    assert path.stat().st_size == size
+    with pytest.raises(ValueError, match="another footer"):
+        source[0]

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -92,3 +93,16 @@ def test_a_node_gets_the_index_as_it_opens_a_reader_since_a_fork_cannot_ask_ray(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "worker"))
     pickle.loads(sent).open_reader()
     assert len(list(tmp_path.glob("worker/**/eos-*.index"))) == 1
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_another_node_may_have_copies_but_no_other_tokens_at_the_same_paths(tmp_path, monkeypatch, kind):
+    sent = pickle.dumps(stored(kind, tmp_path, DOCUMENTS).chunks(8))
+    expected = pickle.loads(sent)[0]["input_ids"].tolist()
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    path = next(path for path in sorted(tmp_path.rglob("*")) if path.suffix in (".bin", ".npy"))
+    path.write_bytes(content := path.read_bytes())
+    assert pickle.loads(sent)[0]["input_ids"].tolist() == expected
+    path.write_bytes(content[:-8] + bytes(8))
+    with pytest.raises(ValueError, match="this node has another file there"):
+        pickle.loads(sent).open_reader()
