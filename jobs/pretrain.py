@@ -1,8 +1,8 @@
 """Pre-train a small language model on a mix of text files, which Ray Data tokenises once on the cluster's CPUs.
 
     python jobs/pretrain.py --source web=/data/web:3 --source code=/data/code:1
-    ray job submit --working-dir jobs -- python pretrain.py --source web=s3://bucket/web --storage s3://bucket/runs \\
-        --workers 8 --gpu
+    ray job submit --address http://127.0.0.1:8265 --working-dir jobs --runtime-env-json '{"pip": ["tokenizers"]}' \\
+        -- python pretrain.py --source web=s3://my-bucket/web --storage s3://my-bucket/runs --workers 8 --gpu
 
 Each line of a file is a document. Kill the job and submit it again, on any number of workers: it does not tokenise
 again, and goes on with the same batches. Each step prints a checksum of its batch, to show that.
@@ -98,8 +98,9 @@ def train(config: dict[str, Any]) -> None:
             done = step.number + 1
             if done % config["checkpoint_every"] == 0 or done == config["steps"]:
                 with tempfile.TemporaryDirectory() as folder:
-                    torch.save([network.state_dict(), optimizer.state_dict(), done], Path(folder, "model.pt"))
-                    loader.save(folder)
+                    if dist.get_rank() == 0:
+                        torch.save([network.state_dict(), optimizer.state_dict(), done], Path(folder, "model.pt"))
+                        loader.save(folder)
                     ray.train.report({}, None if dist.get_rank() else ray.train.Checkpoint.from_directory(folder))
             if done == config["steps"]:
                 break
@@ -125,6 +126,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--workers", type=int, default=2)
     add("--gpu", action="store_true", help="give each worker a GPU")
     add("--backend", help="of torch.distributed; default: nccl with --gpu, or else gloo")
+    add("--max-failures", type=int, default=3, help="how often to restart after a crash or a lost node")
     add("--seed", type=int, default=0)
     add("--name", default="pretrain", help="the run's name")
     add("--storage", default=str(Path.home() / "ray_results"), help="a folder or URI that all nodes share")
@@ -133,7 +135,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--workers, --steps and --checkpoint-every must be positive")
     if len({name for name, *_ in args.source}) < len(args.source):
         parser.error("each --source needs a name of its own")
-    args.storage = args.storage if "://" in args.storage else str(Path(args.storage).resolve())
+    args.storage = args.storage.rstrip("/") if "://" in args.storage else str(Path(args.storage).resolve())
     return args
 
 
@@ -157,7 +159,7 @@ def main() -> None:
             run_config=ray.train.RunConfig(
                 name=args.name,
                 storage_path=args.storage,
-                failure_config=ray.train.FailureConfig(max_failures=3),
+                failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
                 checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
             ),
         ).fit()

@@ -1,8 +1,8 @@
 """Train an image classifier on a Ray Data pipeline, which decodes and augments on the cluster's CPUs at each draw.
 
     python jobs/train_vision.py /data/pets
-    ray job submit --working-dir jobs -- python train_vision.py s3://bucket/pets --storage s3://bucket/runs \\
-        --workers 8 --gpu
+    ray job submit --address http://127.0.0.1:8265 --working-dir jobs --runtime-env-json '{"pip": ["pillow"]}' \\
+        -- python train_vision.py s3://my-bucket/pets --storage s3://my-bucket/runs --workers 8 --gpu
 
 The folder has a subfolder of images for each class. Kill the job and submit it again, on any number of workers: it goes
 on with the same batches, pixel for pixel. Each step prints a checksum of its batch, to show that.
@@ -95,8 +95,9 @@ def train(config: dict[str, Any]) -> None:
             accuracy = held_out.reduce(lambda batch: network(pixels(batch)).argmax(1) == batch["label"]).mean
         say(f"epoch {epoch + 1}   accuracy {accuracy:.1%}")
         with tempfile.TemporaryDirectory() as folder:
-            torch.save([network.state_dict(), optimizer.state_dict()], Path(folder, "model.pt"))
-            loader.save(folder)
+            if dist.get_rank() == 0:
+                torch.save([network.state_dict(), optimizer.state_dict()], Path(folder, "model.pt"))
+                loader.save(folder)
             saved = None if dist.get_rank() else ray.train.Checkpoint.from_directory(folder)
             ray.train.report({"accuracy": accuracy}, saved)
 
@@ -110,6 +111,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--workers", type=int, default=2)
     add("--gpu", action="store_true", help="give each worker a GPU")
     add("--backend", help="of torch.distributed; default: nccl with --gpu, or else gloo")
+    add("--max-failures", type=int, default=3, help="how often to restart after a crash or a lost node")
     add("--seed", type=int, default=0)
     add("--name", default="train_vision", help="the run's name")
     add("--storage", default=str(Path.home() / "ray_results"), help="a folder or URI that all nodes share")
@@ -138,7 +140,7 @@ def main() -> None:
             run_config=ray.train.RunConfig(
                 name=args.name,
                 storage_path=args.storage,
-                failure_config=ray.train.FailureConfig(max_failures=3),
+                failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
                 checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
             ),
         ).fit()

@@ -1,4 +1,4 @@
-"""The two jobs on Ray Data, through `ray job submit`, on a cluster whose training node has no CPUs."""
+"""The two jobs on Ray Data, through `ray job submit`, with data and runs in S3, on a cluster that gets CPUs late."""
 
 import os
 import re
@@ -16,7 +16,9 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 
 import raysample as rs
 from tests.data.lazy import write_images
+from tests.data.test_autoscaling import demand
 from tests.helpers import ROOT
+from tests.sources.s3 import PASSWORD, REGION, USER, bucket  # noqa: F401
 from tests.train import trial
 from tests.train.test_chaos import RAY, STORE, free_port
 
@@ -31,7 +33,16 @@ def wait_for(what, condition):
 class Jobs:
     def __init__(self, cluster, dashboard):
         self.cluster, self.dashboard, self.client = cluster, dashboard, JobSubmissionClient(dashboard)
-        self.cpus = cluster.add_node(num_cpus=2, object_store_memory=STORE)
+
+    def add_cpus(self, name):
+        """As an autoscaler would, once the job asks for some."""
+
+        def is_waiting():
+            assert not self.client.get_job_status(name).is_terminal(), self.log(name)[-4000:]
+            return demand(self.cluster)
+
+        wait_for("a demand for CPUs", is_waiting)
+        return self.cluster.add_node(num_cpus=2, object_store_memory=STORE)
 
     def submit(self, name, script, *arguments):
         submit = [RAY, "job", "submit", "--address", self.dashboard, "--submission-id", name, "--no-wait"]
@@ -69,7 +80,10 @@ class Jobs:
 
 
 @pytest.fixture
-def jobs(monkeypatch):
+def jobs(monkeypatch, bucket):  # noqa: F811
+    account = {"ACCESS_KEY_ID": USER, "SECRET_ACCESS_KEY": PASSWORD, "DEFAULT_REGION": REGION}
+    for name, value in (account | {"ENDPOINT_URL": f"http://{bucket.host}:{bucket.port}"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
     monkeypatch.setenv("RAY_DEDUP_LOGS", "0")
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "600")  # For a machine that is busy.
     monkeypatch.setenv("RAY_worker_niceness", "0")
@@ -107,15 +121,17 @@ def tokenizer_for(files, folder):
     return path
 
 
-def test_pretraining_sees_the_same_tokens_after_it_is_killed_and_resized(jobs, tmp_path):
-    arguments = ["--storage", tmp_path, "--length", 16, "--batch", 5, "--checkpoint-every", 5]
+def test_pretraining_sees_the_same_tokens_after_it_is_killed_and_resized(jobs, tmp_path, bucket):  # noqa: F811
+    arguments = ["--storage", f"s3://{bucket.name}/runs/", "--length", 16, "--batch", 5, "--checkpoint-every", 5]
     for name, weight, power in [("squares", 3, 2), ("cubes", 1, 3)]:
         (tmp_path / f"{name}.txt").write_text("".join(f"Of {n}, the {name} give {n**power}.\n" for n in range(200)))
-        arguments += ["--source", f"{name}={tmp_path}/{name}.txt:{weight}"]
+        bucket.write(f"{name}/0.txt", (tmp_path / f"{name}.txt").read_bytes())
+        arguments += ["--source", f"{name}=s3://{bucket.name}/{name}:{weight}"]
     tokenizer = tokenizer_for(tmp_path.glob("*.txt"), tmp_path)
     print("The tokenizer is", tokenizer)
     arguments += ["--tokenizer", tokenizer]
     jobs.submit("first", "pretrain.py", *arguments, "--workers", 2, "--steps", 10**6)
+    jobs.add_cpus("first")
     jobs.reach("first", 17)
     steps = jobs.kill("first") + 10
     jobs.submit("second", "pretrain.py", *arguments, "--workers", 1, "--steps", steps)
@@ -127,13 +143,15 @@ def test_pretraining_sees_the_same_tokens_after_it_is_killed_and_resized(jobs, t
     jobs.require_same(undisturbed(plan, steps, lambda batch: job["checksum"](batch["input_ids"])))
 
 
-def test_vision_sees_the_same_pixels_after_it_loses_its_cpu_node_is_killed_and_resized(jobs, tmp_path):
-    arguments = [write_images(tmp_path / "photos", 100), "--storage", str(tmp_path), "--batch", "9"]
+def test_vision_sees_the_same_pixels_after_it_loses_its_cpu_node_is_killed_and_resized(jobs, tmp_path, bucket):  # noqa: F811
+    bucket.upload(write_images(tmp_path / "photos", 100), "photos")
+    arguments = [f"s3://{bucket.name}/photos", "--storage", f"s3://{bucket.name}/runs", "--batch", "9"]
     jobs.submit("first", "train_vision.py", *arguments, "--workers", 1, "--epochs", 10**6)
+    cpus = jobs.add_cpus("first")
     jobs.reach("first", 25)
-    jobs.cluster.remove_node(jobs.cpus, allow_graceful=False)
+    jobs.cluster.remove_node(cpus, allow_graceful=False)
     lost_at = len(jobs.checksums("first"))
-    jobs.cluster.add_node(num_cpus=2, object_store_memory=STORE)
+    jobs.add_cpus("first")
     jobs.reach("first", lost_at + 25)
     epochs = jobs.kill("first") // 10 + 3
     steps = [step for step, _ in jobs.checksums("first")]
