@@ -1,7 +1,7 @@
 """Train twice, once in peace and once under kills and resizes, and compare every batch and the final weights.
 
     python jobs/chaos.py
-    ray job submit --working-dir . -- python jobs/chaos.py --storage /mnt/shared/runs
+    ray job submit --address http://127.0.0.1:8265 --working-dir jobs -- python chaos.py --storage s3://my-bucket/runs
 
 It harms only what it started: its own workers, their DataLoader subprocesses and its coordinator. No node is touched.
 It resizes by going on from the checkpoint with another number of workers, which is also what Ray Train does.

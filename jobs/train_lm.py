@@ -2,7 +2,8 @@
 
     python jobs/train_lm.py
     python jobs/train_lm.py --source books=data/books --source code='src/**/*.py' --weight books=3 --weight code=1
-    ray job submit --working-dir . -- python jobs/train_lm.py --gpu --workers 2 8 --storage /mnt/shared/runs
+    ray job submit --address http://127.0.0.1:8265 --working-dir jobs -- \\
+        python train_lm.py --gpu --workers 2 8 --storage s3://my-bucket/runs
 
 `raysample train` is this program. A source is a file, folder, glob or URI of text, JSON Lines, CSV, TSV or Parquet.
 Run it again under the same --name, on any number of workers, and it goes on from its checkpoint with the same batches.
@@ -12,12 +13,14 @@ import argparse
 import contextlib
 import json
 import logging
+import math
 import os
 import pydoc_data.topics
 import sys
 import sysconfig
 import tempfile
 import threading
+import time
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -39,6 +42,7 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 import ray.data
 import ray.train
+import ray.train.collective
 import ray.train.torch
 import torch
 import torch.distributed as dist
@@ -53,6 +57,7 @@ from raysample.files import find_files, read_documents
 
 CONTEXT = 128  # Bytes in the longest row.
 START, PADDING = 256, -100
+NOTICE_SECONDS = 120  # The longest notice that EC2 gives, and what Ray assumes of one without a deadline.
 
 
 def note(text: str) -> None:
@@ -151,6 +156,14 @@ def evaluate(model: nn.Module, loader: rs.Loader) -> float:
     return float(loader.reduce(lambda tokens: (model(tokens), (tokens != PADDING).sum(1))).mean)
 
 
+def seconds_until_preemption() -> float:
+    """When Ray will restart the workers because a node is going, by rank 0's clock. All ranks must call this."""
+    if not (notice := ray.train.get_preemption_info()):
+        return math.inf
+    seconds = notice.deadline_ms / 1000 - time.time() if notice.deadline_ms else NOTICE_SECONDS
+    return float(ray.train.collective.broadcast_from_rank_zero(seconds))
+
+
 def train(config: dict[str, Any]) -> None:
     shards: Any = {key: ray.train.get_dataset_shard(key) for key in ("train", "val")}
     loader = shards["train"].loader(micro_tokens=config["micro_tokens"], collate_fn=collate, accept=config["accept"])
@@ -194,7 +207,6 @@ def train(config: dict[str, Any]) -> None:
             show(f"step {done:>6}   held-out loss {metrics['val_loss']:.3f} nats a byte")
 
     show(f"training from step {done} to {config['steps']} on {dist.get_world_size()} worker(s)")
-    warned = False
     while done < config["steps"]:
         for tokens in loader:
             step, lengths = loader.step, (tokens != PADDING).sum(1)
@@ -211,9 +223,10 @@ def train(config: dict[str, Any]) -> None:
             show()
             if done >= config["steps"]:
                 break
-            if not warned and ray.train.get_preemption_info():
-                warned = True
-                save(validate=False)  # A node is about to go.
+            if (seconds := seconds_until_preemption()) <= NOTICE_SECONDS:
+                save(validate=False)
+                show(f"step {done:>6}   saved, because a node is being preempted")
+                time.sleep(max(0, seconds + 60))  # Any further step would be lost in the restart, which ends this.
             if done == 1 or done % config["checkpoint_every"] == 0:
                 save()
     save()  # Also when there was nothing left to do, so that the result is always this one.

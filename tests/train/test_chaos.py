@@ -4,57 +4,25 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
 import pytest
 import ray
 import ray.data
 import yaml
-from ray.cluster_utils import Cluster
 
 import raysample as rs
+from tests.helpers import ROOT
+from tests.train.processes import RAY, STORE, child, free_port
 from tests.train.trial import Trial, plan_of, tables, wait_for
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(900), pytest.mark.usefixtures("no_cluster")]
 
-ROOT = Path(__file__).parents[2]
-RAY = str(Path(sys.executable).with_name("ray"))
-STORE = 150_000_000
 ELASTIC = {"elastic_resize_monitor_interval_s": 2}
-
-
-@pytest.fixture
-def nodes(monkeypatch):
-    """A head without CPUs, which notices a dead node within seconds."""
-    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "40")
-    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 5}
-    head = {"num_cpus": 0, "object_store_memory": STORE, "_system_config": checks}
-    cluster = Cluster(initialize_head=True, shutdown_at_exit=False, head_node_args=head)
-    ray.init(address=cluster.address)
-    yield cluster
-    ray.shutdown()
-    cluster.shutdown()
-
-
-@contextmanager
-def child(*command, **arguments):
-    """A process group, which is ended however the test ends."""
-    process = subprocess.Popen(command, start_new_session=True, cwd=ROOT, **arguments)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def test_growing_to_unequal_nodes_and_losing_the_node_that_held_the_datasets(nodes, tmp_path):
@@ -78,27 +46,6 @@ def test_growing_to_unequal_nodes_and_losing_the_node_that_held_the_datasets(nod
     result = trial.fit(plan, (1, 3), director=director, failures=2, scaling=ELASTIC, steps=70, pauses=(25, 50))
     assert trial.groups() == [(2, 0), (3, 20), (1, 40)]
     trial.assert_undisturbed(result.checkpoint.path, 70)
-
-
-def test_a_preemption_notice_loses_no_step(nodes, tmp_path):
-    doomed, _ = (nodes.add_node(num_cpus=1, object_store_memory=STORE) for _ in range(2))
-    trial = Trial(tmp_path)
-
-    def director():
-        trial.reach(26, 2)
-        notice = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
-        target = ["--address", nodes.address, "--node-id", doomed.node_id]
-        subprocess.run([RAY, "drain-node", *target, *notice, "--deadline-remaining-seconds", "90"], check=True)
-        trial.release(26)
-        trial.reach(27, 2)
-        trial.await_checkpoints(2)
-        nodes.add_node(num_cpus=1, object_store_memory=STORE)
-        nodes.remove_node(doomed, allow_graceful=False)
-        trial.release(27)
-
-    result = trial.fit(plan_of(), 2, director=director, failures=1, steps=50, pauses=(26, 27), notice=26)
-    assert trial.groups() == [(2, 0), (2, 27)]
-    trial.assert_undisturbed(result.checkpoint.path, 50)
 
 
 def doomed_job(folder):
@@ -159,11 +106,6 @@ def test_the_chaos_job_finds_no_difference():
     assert "identical global batches: 120 of 120" in output
     assert re.findall(r": started on (\d) worker", output) == ["2", "2", "3", "1", "1"]
     assert re.findall(r": killed \w+ (\w+)", output) == ["coordinator", "worker", "coordinator", "DataLoader"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_a_submitted_job_grows_a_cluster_from_no_workers(tmp_path):
