@@ -3,10 +3,14 @@
 import atexit
 import os
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import TracebackType
 
 import ray
 
@@ -21,16 +25,40 @@ def start_ray(cpus: int | None = None) -> None:
 
     That one is on loopback, reports no usage and contacts nothing. It has at least `cpus` logical CPUs: Ray Data
     waits for ever if the training workers hold them all.
+
+    From then on, `ray job stop` and a Ctrl-C that the program does not catch end it without a traceback.
     """
     if ray.is_initialized():
         return
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
+    _hide_traceback_of_interrupt()
+    if os.environ.get("RAY_ADDRESS", "local") == "local":
+        _start_private_cluster(max(cpus or 0, os.cpu_count() or 1))
+    else:
         ray.init()
-        return
+    if threading.current_thread() is threading.main_thread():
+        # Ray's C++ code has put a crash handler before this one, which prints a native stack and aborts after 3 s.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+
+
+def _start_private_cluster(cpus: int) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     _ray_internals.keep_to_loopback()
     with _home_with_cluster_config():
-        ray.init(address="local", num_cpus=max(cpus or 0, os.cpu_count() or 1))
+        # Ray's own handler again, so that it runs before that home goes: a worker that starts without it crashes.
+        atexit.register(ray.shutdown, _exiting_interpreter=True)
+        ray.init(address="local", num_cpus=cpus)
+
+
+def _hide_traceback_of_interrupt() -> None:
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            print("interrupted", file=sys.stderr)
+        else:
+            show(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 @contextmanager
