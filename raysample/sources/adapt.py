@@ -31,7 +31,9 @@ def as_source(data: Any) -> Source:
     if isinstance(data, Source):
         return data
     if isinstance(data, str | bytes | os.PathLike):
-        raise ValueError(f"{brief(data)} is a path or text, not a source: read it first, as with ray.data.read_text")
+        raise ValueError(
+            f"{brief(data)} is a path or text, not a source: open it first, as with rs.read_table or rs.Parquet"
+        )
     if isinstance(data, Mapping) and 0 not in data and len(data):
         raise ValueError(f"a dict with keys {brief(list(data))} is not a source: to mix sources, pass Mix({{...}})")
     if is_instance(data, "torch.utils.data", "IterableDataset") or not (
