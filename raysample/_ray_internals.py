@@ -36,10 +36,11 @@ def keep_to_loopback() -> None:
 
 def local_clusters() -> list[str]:
     """The addresses of the clusters that have a node on this machine. A driver can join no other."""
-    from ray._private.services import find_gcs_addresses
+    from ray._private import services
 
-    find_gcs_addresses.cache_clear()
-    return sorted(find_gcs_addresses())
+    find: Any = services.find_gcs_addresses
+    find.cache_clear()
+    return sorted(find())
 
 
 def arrow_blocks(materialized: Any) -> list[Any]:
