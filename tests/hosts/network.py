@@ -94,10 +94,11 @@ class Host:
         for name, text in {"hosts": hosts, "resolv.conf": "nameserver 127.0.0.1\n"}.items():
             (self.tmp / name).write_text(text)
             self.run("mount", "--bind", self.tmp / name, f"/etc/{name}")
-        for code in sorted({ROOT, Path(sys.prefix), Path(sys.base_prefix)}):
-            if code.is_relative_to("/tmp"):  # It would be hidden.
-                (place := self.tmp / code.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
-                self.run("mount", "--rbind", code, place)
+        programs = ROOT, sys.prefix, sys.base_prefix, os.path.dirname(os.environ.get("RAYSAMPLE_TEST_MINIO", ""))
+        for folder in sorted(set(map(Path, programs))):
+            if Path("/tmp") in folder.parents:  # It would be hidden.
+                (place := self.tmp / folder.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
+                self.run("mount", "--rbind", folder, place)
         self.run("mount", "--rbind", self.tmp, "/tmp")
         self.run("mount", "-t", "tmpfs", "shm", "/dev/shm")
 

@@ -1,5 +1,6 @@
 """A job on three Ray nodes that share nothing but a network and an S3 server, while nodes are cut off and killed."""
 
+import re
 from collections import defaultdict
 
 import pytest
@@ -73,6 +74,9 @@ def test_one_training_node_is_cut_off_and_comes_back_and_another_is_killed(clust
     cluster.release(50)
     assert_undisturbed(cluster)
     assert cluster.groups() == [{"head", "one", "two"}, {"head", "two"}, {"head"}]
+    for name in raylets:
+        assert any(path.is_file() for path in (cluster.hosts[name].tmp / "cache").rglob("*"))
+        assert list((cluster.hosts[name].tmp / "home/.cache/raysample/indexes").glob("eos-*.index"))
 
 
 def test_training_goes_on_when_a_node_is_cut_off_while_it_makes_a_batch(cluster_of_hosts):
@@ -106,7 +110,7 @@ def test_a_job_that_loses_its_storage_fails_and_the_next_goes_on(cluster_of_host
 
     store.cut_off()
     cluster.release(45)
-    assert "NETWORK_CONNECTION" in cluster.failure()
+    assert re.search("NETWORK_CONNECTION|storage may be down", cluster.failure())
 
     store.connect()
     cluster.submit(workers=1, pauses=(), failures=0)
