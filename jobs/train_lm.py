@@ -236,7 +236,8 @@ def train(config: dict[str, Any]) -> None:
 def progress_display(steps: int) -> Iterator[Queue]:
     """A queue on which a worker puts (steps done, a line to print or ""). A terminal also gets a progress bar."""
     this_node = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # Other nodes may be preempted.
-    queue = Queue(actor_options={"label_selector": this_node, "max_restarts": -1, "max_task_retries": -1})
+    restarts = {"max_restarts": -1, "max_task_retries": -1}
+    queue = Queue(actor_options={"label_selector": this_node, "num_cpus": 0, **restarts})  # A head may have no CPUs.
     console = Console(file=sys.stdout, soft_wrap=True)
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, disable=not console.is_terminal, redirect_stderr=sys.stderr.isatty())

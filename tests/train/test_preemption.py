@@ -4,15 +4,18 @@ import json
 import os
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import ray
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 
 from jobs import spot_notice
-from tests.train.processes import RAY, STORE, Job, child
+from tests.train.processes import STORE, Job, child
 from tests.train.trial import wait_for
 
 SECONDS = 45
@@ -73,10 +76,17 @@ def from_kubernetes(node):
     node.terminate()
 
 
+def join(address):
+    """What `ray start --address --block` does. That command refuses to run where Ray is kept to loopback."""
+    Node(RayParams(gcs_address=address, num_cpus=1, object_store_memory=STORE), shutdown_at_exit=True)
+    while True:
+        time.sleep(1)
+
+
 @pytest.mark.chaos
 @pytest.mark.parametrize("give_notice", [from_ec2, from_kubernetes])
 def test_no_step_is_trained_twice_and_no_failure_is_counted(no_cluster, nodes, tmp_path, give_notice):
-    start = [RAY, "start", "--block", f"--address={nodes.address}", "--num-cpus=1", f"--object-store-memory={STORE}"]
+    start = [sys.executable, "-c", f"from {__name__} import join; join({nodes.address!r})"]
     with (
         child(*start, env=os.environ | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(SECONDS)}) as doomed,
         Job.started(tmp_path, RAY_ADDRESS=nodes.address) as job,
