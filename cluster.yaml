@@ -22,6 +22,7 @@ docker:
   run_options:
     - --volume /opt/dlami/nvme/raysample:/cache
     - --env RAYSAMPLE_CACHE_DIR=/cache
+    - --env RAY_grpc_client_keepalive_time_ms=30000 # Notices sooner that a task's node is cut off.
     # Ray's own choice just fits its object store, which takes 30% of the memory. DataLoaders and NCCL need more.
     - --shm-size 20g
     - --ulimit nofile=65536:65536

@@ -45,9 +45,11 @@ spec:
                       - { key: karpenter.sh/capacity-type, operator: NotIn, values: [spot] }
           containers:
             - name: ray-head
-              image: &image my-registry/raysample:0.1.0
-              env:
+              image: &image my-registry/raysample:0.2.0
+              env: &env
                 - &cache_variable { name: RAYSAMPLE_CACHE_DIR, value: /cache }
+                # Notices sooner that a task's node is cut off.
+                - &keepalive_variable { name: RAY_grpc_client_keepalive_time_ms, value: "30000" }
               resources:
                 requests: { cpu: "4", memory: 16Gi, ephemeral-storage: 80Gi }
                 limits: { cpu: "4", memory: 16Gi }
@@ -79,6 +81,7 @@ spec:
                 image: *image
                 env:
                   - *cache_variable
+                  - *keepalive_variable
                   # An evicted pod's time to save a checkpoint. Keep it below the grace period. See docs/faults.md.
                   - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "90" }
                 resources:
@@ -99,7 +102,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: [*cache_variable]
+                env: *env
                 resources:
                   requests: { cpu: "6", memory: 12Gi, ephemeral-storage: 80Gi }
                   limits: { cpu: "6", memory: 12Gi }

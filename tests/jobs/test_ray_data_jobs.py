@@ -20,7 +20,7 @@ from tests.data.test_autoscaling import demand
 from tests.helpers import ROOT
 from tests.sources.s3 import PASSWORD, REGION, USER, bucket  # noqa: F401
 from tests.train import trial
-from tests.train.test_chaos import RAY, STORE, free_port
+from tests.train.processes import RAY, STORE, free_port
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(2400), pytest.mark.usefixtures("no_cluster")]
 
