@@ -1,4 +1,4 @@
-"""The public functions, classes, members and flags, as JSON values. `samples/surface-0.1.0.json` is one such."""
+"""The public functions, classes, members and flags, as JSON values. `samples/` holds what each release added."""
 
 import argparse
 import importlib
@@ -12,7 +12,7 @@ from raysample.train.handle import RunHandle
 from raysample.train.shard import Shard
 from tests.helpers import ROOT
 
-JOBS = ["train_lm", "train_images", "train_rnn_lm", "chaos"]
+JOBS = ["train_lm", "train_images", "train_rnn_lm", "chaos", "pretrain", "train_vision"]
 
 
 def public_objects():
@@ -81,7 +81,7 @@ def _parser_of(job):
     job_main = runpy.run_path(str(ROOT / "jobs" / f"{job}.py"))["main"]
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit) as parse:
         try:
-            job_main([])
+            job_main()
         except SystemExit:
             return parse.call_args.args[0]
     raise AssertionError(f"jobs/{job}.py did not parse its arguments")

@@ -7,7 +7,15 @@ import pytest
 
 from tests.compat import surface
 
-RELEASED = json.loads((Path(__file__).with_name("samples") / "surface-0.1.0.json").read_text())
+SAMPLES = sorted(Path(__file__).with_name("samples").glob("surface-*.json"))
+
+
+def of_each_release(part):
+    return [
+        pytest.param(name, released, id=f"{sample.stem}-{name}")
+        for sample in SAMPLES
+        for name, released in json.loads(sample.read_text())[part].items()
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +32,9 @@ def is_positional(parameter):
     return parameter[1].startswith("POSITIONAL")
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_a_released_name_takes_the_arguments_that_it_took(name, signatures):
-    released, current = RELEASED["signatures"][name], signatures[name]
+@pytest.mark.parametrize(("name", "released"), of_each_release("signatures"))
+def test_a_released_name_takes_the_arguments_that_it_took(name, released, signatures):
+    current = signatures[name]
     if released is None:
         assert current is None
         return
@@ -37,6 +45,6 @@ def test_a_released_name_takes_the_arguments_that_it_took(name, signatures):
     assert [name for name, kind, *default in added if not default and not kind.startswith("VAR")] == []
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_released_command_takes_the_flags_that_it_took(command, flags):
-    assert {flag: flags[command].get(flag) for flag in RELEASED["flags"][command]} == RELEASED["flags"][command]
+@pytest.mark.parametrize(("command", "released"), of_each_release("flags"))
+def test_a_released_command_takes_the_flags_that_it_took(command, released, flags):
+    assert {flag: flags[command].get(flag) for flag in released} == released
