@@ -6,6 +6,7 @@ it succeed while others see it fail.
 
 import io
 import pickle
+import uuid
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from raysample._checks import brief
 
 _Note = TypeVar("_Note")
 _HELD, _VOID = b"held", b"void"
+_PROCESS = uuid.uuid4().hex.encode()
 
 
 class AbsenceError(RuntimeError):
@@ -33,6 +35,19 @@ def job_store() -> Any:
     if not (dist.is_available() and dist.is_initialized()):
         return None
     return dist.distributed_c10d._get_default_store()  # torch 2.6 has no public way to it.
+
+
+def attempt_store() -> Any:
+    """A part of that store for the job's present processes: torchrun keeps the store when it restarts them.
+
+    A process that finds its rank taken by an earlier one opens the next part.
+    """
+    store, rank = job_store(), dist.get_rank()
+    latest = f"raysample/{dist.get_world_size()}-ranks"
+    number = store.compare_set(latest, "", "0").decode()
+    while store.compare_set(f"{latest}/{number}/rank-{rank}", "", _PROCESS) != _PROCESS:
+        number = store.compare_set(latest, number, str(int(number) + 1)).decode()
+    return dist.PrefixStore(f"{latest}/{number}", store)  # type: ignore[attr-defined]
 
 
 def meet(purpose: str, note: _Note, seconds: float, *, late_joins_next: bool) -> list[_Note]:
@@ -59,9 +74,9 @@ def meet(purpose: str, note: _Note, seconds: float, *, late_joins_next: bool) ->
 
 
 def _next_place(purpose: str, rank: int) -> Any:
-    store = job_store()
-    number = store.add(f"raysample/{purpose}-turn-{rank}", 1)
-    return dist.PrefixStore(f"raysample/{purpose}-{number}", store)  # type: ignore[attr-defined]
+    store = attempt_store()
+    number = store.add(f"{purpose}-turn-{rank}", 1)
+    return dist.PrefixStore(f"{purpose}-{number}", store)  # type: ignore[attr-defined]
 
 
 def _unpickled(content: bytes) -> dict[int, Any]:

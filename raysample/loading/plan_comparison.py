@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from raysample._warnings import warn
-from raysample.loading.meeting import job_store
+from raysample.loading.meeting import attempt_store, job_store
 from raysample.plan.differences import differences, listing
 from raysample.sources.fingerprint import digest
 
@@ -28,10 +28,11 @@ def loader_identity() -> str:
 
 def compare_with_first(identity: str, rank: int, description: Mapping[str, Any]) -> None:
     """The first rank to come leaves its description, and each later one compares its own with that."""
-    if (store := job_store()) is None:
+    if job_store() is None:
         return
     with suppress(RuntimeError):  # The rank that hosts the store has finished.
-        first, theirs = json.loads(store.compare_set(f"raysample/plan-{identity}", "", json.dumps([rank, description])))
+        own = json.dumps([rank, description])
+        first, theirs = json.loads(attempt_store().compare_set(f"plan-{identity}", "", own))
         if fields := differences(theirs, description):
             warn(
                 f"the ranks have different plans, so their rows overlap or their steps do not match:\n"

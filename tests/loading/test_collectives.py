@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import raysample as rs
-from raysample.loading import collectives
+from raysample.loading import collectives, meeting
 from raysample.samplers import ranks
 from tests.loading.devices import needs_cuda
 
@@ -84,6 +84,33 @@ def test_results_of_unequal_sizes_travel_in_several_rounds(found):
     of_rank_1 = {row for step in range(2) for row in plan.batch(step).index[2:].tolist()}
     expected = [str(row) * (1000 if row in of_rank_1 else 1) for row in range(9)]
     assert found[0]["gathered"] == found[1]["gathered"] == expected
+
+
+def one_rank_of_each_attempt(rank, port, folder):
+    """All attempts have one store, as under torchrun. Only torch's own keys are kept apart."""
+    store, totals = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=120)), []
+    dist.distributed_c10d._get_default_store = lambda: store
+    for attempt, size in enumerate([2, 2, 3]):
+        if rank >= size:
+            continue
+        meeting._PROCESS = f"{attempt}-{rank}".encode()
+        dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank, world_size=size)
+        if attempt:
+            totals.append(held_out().reduce(abs, timeout=30).total)
+        elif rank == 0:
+            assert "the processes [1]" in refusal(0.1)
+        else:
+            next(iter(held_out()))  # As if it crashed in its pass.
+        dist.barrier()
+        dist.destroy_process_group()
+    (folder / str(rank)).write_text(json.dumps(totals))
+
+
+@pytest.mark.slow
+def test_ranks_meet_after_a_crash_and_a_resize_that_the_store_has_outlived(tmp_path):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    torch.multiprocessing.spawn(one_rank_of_each_attempt, (server.port, tmp_path), nprocs=3)
+    assert [json.loads((tmp_path / rank).read_text()) for rank in "012"] == [[36, 36], [36, 36], [36]]
 
 
 @pytest.mark.parametrize(
