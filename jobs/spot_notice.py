@@ -40,8 +40,8 @@ def await_interruption(endpoint: str) -> float:
         try:
             if when := interruption_time(endpoint):
                 return when
-        except OSError as error:
-            print(f"could not ask {endpoint} for a spot notice: {error}", file=sys.stderr, flush=True)
+        except Exception as error:  # Whatever went wrong, a notice may yet come.
+            print(f"could not ask {endpoint} for a spot notice: {error!r}", file=sys.stderr, flush=True)
         time.sleep(POLL_SECONDS)
 
 

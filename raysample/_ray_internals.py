@@ -43,6 +43,22 @@ def local_clusters() -> list[str]:
     return sorted(find())
 
 
+def last_started_cluster() -> str | None:
+    """The address that `ray start` last wrote down. That cluster may have ended since."""
+    from ray._private import services
+
+    address: str | None = services.find_bootstrap_address(None)
+    return address
+
+
+def has_free_cpu() -> bool:
+    """On one node: the cluster's total also adds up fractions that no task can use."""
+    from ray._private import state
+
+    per_node: Any = state.available_resources_per_node
+    return any(free.get("CPU", 0) >= 1 for free in per_node().values())
+
+
 def arrow_blocks(materialized: Any) -> list[Any]:
     """References to a materialised Dataset's blocks as Arrow tables, in the order of its rows."""
     return list(materialized.to_arrow_refs())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from raysample._ray_internals import has_free_cpu
 from raysample.sources.index_file import PIECE_BYTES
 
 _FETCH_SECONDS = 300
@@ -59,7 +60,7 @@ def built_on_ray(
     not see a local file, and any other error is then raised as itself.
     """
     task: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(_call)
-    shared, waiting, heard = ray.put(build), iter(parts), time.monotonic() if _has_free_cpu() else -math.inf
+    shared, waiting, heard = ray.put(build), iter(parts), time.monotonic() if has_free_cpu() else -math.inf
     running: dict[Any, int] = {}
     own: list[int] = []
     try:
@@ -71,7 +72,7 @@ def built_on_ray(
                 own = []
             if not running:
                 return
-            is_starved = time.monotonic() - heard > _PATIENCE_SECONDS and not _has_free_cpu()
+            is_starved = time.monotonic() - heard > _PATIENCE_SECONDS and not has_free_cpu()
             if done := ray.wait(list(running), timeout=0 if is_starved else _POLL_SECONDS)[0]:
                 number, heard = running.pop(done[0]), time.monotonic()
                 try:
@@ -85,10 +86,6 @@ def built_on_ray(
     finally:
         for reference in running:
             ray.cancel(reference, force=True)  # An interrupt could leave a process with half an import.
-
-
-def _has_free_cpu() -> bool:
-    return bool(ray.available_resources().get("CPU", 0) >= 1)
 
 
 def _call(build: Callable[[Any], Any], part: Any) -> Any:

@@ -62,6 +62,8 @@ def _resolved(address: str | None, caller: Caller) -> str:
     local = _ray_internals.local_clusters()
     here = " or ".join(local)
     if address is None or address in _ANY:
+        if (last := _ray_internals.last_started_cluster()) in local:  # As Ray chooses.
+            return last
         if len(local) > 1:
             raise ConnectionError(f"this machine is in several Ray clusters: set {caller.setting} to {here}")
         if not local:

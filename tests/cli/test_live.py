@@ -32,6 +32,7 @@ class TestWithNoClusterToJoin:
     def local(self, monkeypatch):
         """The clusters that this machine seems to be in. Other processes of the suite may have real ones."""
         monkeypatch.setattr(_ray_internals, "local_clusters", lambda: local)
+        monkeypatch.setattr(_ray_internals, "last_started_cluster", lambda: "a cluster that has ended")
         monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray would start a cluster, or retry for long"))
         monkeypatch.delenv("RAY_API_SERVER_ADDRESS", raising=False)
         local = []
@@ -64,6 +65,11 @@ class TestWithNoClusterToJoin:
     def test_one_of_several_clusters_is_not_picked_by_chance(self, local):
         local += ["127.0.0.1:6379", "127.0.0.1:6380"]
         assert "127.0.0.1:6379 or 127.0.0.1:6380" in refusal("status")
+
+    def test_of_several_clusters_the_last_that_ray_start_began_is_taken(self, local, closed, monkeypatch):
+        local += ["127.0.0.1:6379", closed]
+        monkeypatch.setattr(_ray_internals, "last_started_cluster", lambda: closed)
+        assert f"nothing answers at {closed}" in refusal("status")
 
     def test_a_head_that_is_down_is_not_waited_for(self, local, closed):
         local.append(closed)

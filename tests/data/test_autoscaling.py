@@ -178,6 +178,17 @@ def test_the_driver_indexes_until_a_node_comes_and_no_task_runs_on_the_head(node
     assert not (tmp_path / head).exists()
 
 
+def test_half_a_free_cpu_on_each_of_two_nodes_is_not_waited_for(nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for _ in range(2):
+        nodes.add_node(num_cpus=1, resources={"half": 1}, object_store_memory=STORE)
+    holders = [ray.remote(num_cpus=0.5, resources={"half": 1})(type("Holder", (), {})).remote() for _ in range(2)]
+    ray.get([holder.__ray_ready__.remote() for holder in holders])
+    wait_for("half a CPU on each", lambda: ray.available_resources().get("CPU") == 1)
+    index = build_index("halves-1", range(50), lambda part: {"by": np.array([os.getpid()])}, keys=range(50))
+    assert set(index["by"].tolist()) == {os.getpid()}
+
+
 def test_an_index_is_built_where_no_node_ever_comes(nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     index = build_index("pids-1", range(50), lambda part: {"by": np.array([part, os.getpid()])}, keys=range(50))

@@ -55,9 +55,9 @@ def metadata(*answers):
 
 def test_the_watcher_outlasts_errors_and_reads_the_time_as_utc(monkeypatch, capsys):
     monkeypatch.setattr(spot_notice, "POLL_SECONDS", 0)
-    with metadata((404,), (503,), (404,), (200, "2027-01-02T03:04:05Z")) as endpoint:
+    with metadata((404,), (503,), (200, "soon"), (200, "2027-01-02T03:04:05Z")) as endpoint:
         assert spot_notice.await_interruption(endpoint) == datetime(2027, 1, 2, 3, 4, 5, tzinfo=UTC).timestamp()
-    assert capsys.readouterr().err.count("could not ask") == 1
+    assert capsys.readouterr().err.count("could not ask") == 2
 
 
 def from_ec2(_):
