@@ -94,7 +94,7 @@ def _warn_of_thrashing(blocks: Blocks) -> None:
 
 def checked_source(data: Any) -> Source:
     if isinstance(data, Order):
-        raise ValueError(f"a {type(data).__name__} is already an order: pass its source, or use it as it is")
+        raise ValueError(f"{type(data).__name__} is already an order: pass its source, or use it as it is")
     source = as_source(data)
     whole("a source's length", len(source))
     return source
