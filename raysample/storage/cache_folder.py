@@ -86,7 +86,11 @@ class CacheFolder:
 
         with locked(f"{self.path}/total", TOTAL_SECONDS) as descriptor:
             text = os.pread(descriptor, 32, 0).strip()
-            yield int(text) if text.isdigit() else self._evict(float("inf")), save
+            if text.isdigit():
+                used = int(text)
+            else:  # Count once: each listing may take a file that a writer is about to lock for a killed writer's.
+                save(used := self._evict(float("inf")))
+            yield used, save
 
     def _evict(self, most: float) -> int:
         """Remove what killed writers left, and then the least recently used. Returns the bytes that remain."""

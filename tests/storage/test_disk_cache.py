@@ -102,3 +102,10 @@ def test_those_who_waited_for_an_entry_too_large_to_keep_fetch_it_at_once(tmp_pa
     with ThreadPoolExecutor(3) as threads:
         cache.get("key", first_fetch, read_file)
     assert [len(waiter.result()) for waiter in waiters] == [2**16] * 3
+
+
+def test_a_new_cache_is_listed_only_once_and_so_leaves_a_new_writers_file_alone(tmp_path, folder):
+    assert DiskCache(tmp_path).room
+    (not_yet_locked := folder / f"{'0' * 32}{cache_folder.PART}").touch()
+    put(DiskCache(tmp_path), "another key")
+    assert not_yet_locked.exists()
