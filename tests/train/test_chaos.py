@@ -48,6 +48,27 @@ def test_growing_to_unequal_nodes_and_losing_the_node_that_held_the_datasets(nod
     trial.assert_undisturbed(result.checkpoint.path, 70)
 
 
+def test_a_preemption_notice_loses_no_step(nodes, tmp_path):
+    doomed, _ = (nodes.add_node(num_cpus=1, object_store_memory=STORE) for _ in range(2))
+    trial = Trial(tmp_path)
+
+    def director():
+        trial.reach(26, 2)
+        notice = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test"]
+        target = ["--address", nodes.address, "--node-id", doomed.node_id]
+        subprocess.run([RAY, "drain-node", *target, *notice, "--deadline-remaining-seconds", "90"], check=True)
+        trial.release(26)
+        trial.reach(27, 2)
+        trial.await_checkpoints(2)
+        nodes.add_node(num_cpus=1, object_store_memory=STORE)
+        nodes.remove_node(doomed, allow_graceful=False)
+        trial.release(27)
+
+    result = trial.fit(plan_of(), 2, director=director, failures=1, steps=50, pauses=(26, 27), notice=26)
+    assert trial.groups() == [(2, 0), (2, 27)]
+    trial.assert_undisturbed(result.checkpoint.path, 50)
+
+
 def doomed_job(folder):
     ray.init(address="local", num_cpus=3, include_dashboard=False, object_store_memory=STORE)
     trial = Trial(folder)
